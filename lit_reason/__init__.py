@@ -1,0 +1,1 @@
+"""Teach reasoning models to spend fewer tokens at the same accuracy."""

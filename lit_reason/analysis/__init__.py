@@ -1,0 +1,1 @@
+"""What run folders show. Needs no model."""

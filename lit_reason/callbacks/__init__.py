@@ -1,0 +1,1 @@
+"""The budget, the pass ratio, and the watchers of a run."""

@@ -1,0 +1,32 @@
+"""The `lit-reason` command. Each subcommand is imported only when it runs, so the light ones start fast."""
+
+import importlib
+import sys
+
+from lit_reason.errors import UserError
+from lit_reason.terminal import one_line
+
+# name: (module with `run(argv)`, summary)
+COMMANDS = {
+    "fit": ("trainer", "train a model"),
+    "validate": ("trainer", "evaluate a model, adapter or checkpoint on --data.val"),
+    "inspect": ("inspect", "show problems as they were read"),
+    "grade": ("grade", "score saved responses"),
+    "compare": ("compare", "give a verdict on two evaluations"),
+    "report": ("report", "write an HTML report and plots"),
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    if not argv or argv[0] in ("-h", "--help"):
+        print("usage: lit-reason COMMAND [--help]\n")
+        print("\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items()))
+        return
+    try:
+        if argv[0] not in COMMANDS:
+            raise UserError(f"unknown command {argv[0]!r}: use one of {', '.join(COMMANDS)}")
+        importlib.import_module(f"lit_reason.cli.{COMMANDS[argv[0]][0]}").run(argv)
+    except UserError as error:
+        print(f"error: {one_line(str(error))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Problems: reading, generating and grouping them."""

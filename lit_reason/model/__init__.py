@@ -1,0 +1,1 @@
+"""Loading the policy, and its log-probabilities."""

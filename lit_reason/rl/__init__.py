@@ -1,0 +1,1 @@
+"""Rewards, advantages, micro-batches and losses."""

@@ -1,0 +1,13 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """The folder of real benchmark files and responses, which is not part of the project."""
+    folder = os.environ.get("LIT_REASON_TEST_DATA")
+    if not folder:
+        pytest.skip("LIT_REASON_TEST_DATA is not set")
+    return Path(folder)
