@@ -1,0 +1,71 @@
+"""Find the headers, answer labels, think tags and boxes in a text, in time linear in its length."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+# Every repeat is bounded, so no pattern can scan the same text twice.
+_NUMBER = r"[ \t_~]{0,3}[#({]?(?P<number>[0-9]{1,4})(?![0-9])[)}]?"
+HEADER = re.compile(
+    r"(?:(?P<marked>#{1,6}[ \t]{0,3}[*_]{0,3}|^[ \t]{0,8}[*_]{2,3})|^[ \t]{0,8}|(?<=think>))"
+    rf"(?:solution (?:to|for|of) )?problem{_NUMBER}(?(marked)|[ \t]?(?:[:：]|\.(?![0-9])|\r?$))",
+    re.IGNORECASE | re.MULTILINE,
+)
+LABEL = re.compile(
+    rf"(?<![a-z])answer(?: (?:to|for) problem)?{_NUMBER}[*_}} \t]{{0,4}}(?:[:：]|=(?= ?\$?\\boxed)|(?=\$?\\boxed))",
+    re.IGNORECASE,
+)
+THINK_TAG = re.compile(r"<(/?)think>")
+BOX = r"\\(?:boxed|fbox)(?![a-zA-Z])"
+# What instructions put in a box to show the format.
+PLACEHOLDER = r"\{\s{0,3}(?:\.{2,4}|…|\\[lc]?dots)?\s{0,3}\}"
+
+_BOX_OPENING = re.compile(rf"{BOX}(?!{PLACEHOLDER})\s{{0,8}}\{{")
+_BRACE = re.compile(rf"(?P<box>{_BOX_OPENING.pattern})|\\[\\{{}}]|[{{}}]")
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    kind: Literal["header", "label", "think", "end_think", "box"]
+    start: int
+    end: int
+    problem: int = -1  # of a header or label, from 0
+    content: str = ""  # of a box
+
+
+def find_markers(text: str) -> list[Marker]:
+    """All markers in order. A box cannot reach across another marker, so an unclosed one swallows nothing."""
+    lowered = text.lower()
+    fences = [Marker("end_think" if tag[1] else "think", *tag.span()) for tag in THINK_TAG.finditer(text)]
+    if re.search(r"problem[ \t_~#({]{0,4}[0-9]", lowered):  # far faster than the full patterns
+        fences += [Marker("header", *found.span(), int(found["number"]) - 1) for found in HEADER.finditer(text)]
+    if re.search(r"answer(?: to problem| for problem)?[ \t_~#({]{0,4}[0-9]", lowered):
+        fences += [Marker("label", *found.span(), int(found["number"]) - 1) for found in LABEL.finditer(text)]
+    markers: list[Marker] = []
+    position = 0
+    for fence in sorted(fences, key=lambda marker: marker.start):
+        if fence.start >= position:
+            markers += [*find_boxes(text, position, fence.start), fence]
+            position = fence.end
+    return markers + find_boxes(text, position, len(text))
+
+
+def find_boxes(text: str, start: int, end: int) -> list[Marker]:
+    """The outermost closed boxes of text[start:end] that hold something."""
+    closed: list[tuple[int, int, int]] = []  # start of the box, start of its content, end
+    while opening := _BOX_OPENING.search(text, start, end):
+        stack: list[re.Match[str] | None] = []
+        start = end
+        for brace in _BRACE.finditer(text, opening.start(), end):
+            if brace["box"] or brace[0] == "{":
+                stack.append(brace if brace["box"] else None)
+            elif brace[0] == "}":
+                if box := stack.pop():
+                    while closed and closed[-1][0] > box.start():
+                        closed.pop()
+                    closed.append((box.start(), box.end(), brace.end()))
+                if not stack:
+                    start = brace.end()
+                    break
+    boxes = (Marker("box", first, last, content=text[inside : last - 1].strip()) for first, inside, last in closed)
+    return [box for box in boxes if box.content]
