@@ -1,0 +1,120 @@
+"""95% bootstrap intervals. Problems that shared a prompt succeed and fail together, so whole prompts are resampled.
+
+The plain percentile bootstrap is too narrow on small sets and has no width on an all-correct one. So shares use a
+Bayesian bootstrap with a prior, and token counts, which are skewed, use a studentised bootstrap of their logarithm.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+RESAMPLES = 4000
+TAILS = (0.025, 0.975)
+MIN_PROMPTS = 5  # fewer say nothing about the spread of a token count
+MAX_BLOCKS = 1000  # more prompts are merged at random, which keeps the variance and bounds the work
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float
+    high: float
+
+
+class Bootstrap:
+    """Intervals for values of shape [problems], given each problem's prompt and set. Always the same draws."""
+
+    def __init__(self, prompt: np.ndarray, set_name: np.ndarray) -> None:
+        _, first, prompt = np.unique(prompt, return_index=True, return_inverse=True)
+        self.prompts = len(first)
+        self._prompt = prompt
+        self._sizes = np.bincount(prompt).astype(float)
+        self._set = np.unique(set_name[first].astype(str), return_inverse=True)[1]
+
+    def share(self, values: np.ndarray) -> Estimate:
+        """The mean of values in [0, 1]. Half a prompt at each end makes it Jeffreys' interval for plain counts."""
+        return self._bounded_mean(values, prior=(0.0, 1.0), limits=(0.0, 1.0))
+
+    def share_change(self, changes: np.ndarray) -> Estimate:
+        """The mean of paired changes in [-1, 1]. The prior is half a prompt each way, as far as any prompt moved."""
+        reach = float(np.abs(self._totals(changes) / self._sizes).max()) or 1.0
+        return self._bounded_mean(changes, prior=(-reach, reach), limits=(-1.0, 1.0))
+
+    def worst_share_change(self, changes: np.ndarray) -> float:
+        """A one-sided 95% bound that allows for a rare, total loss that the set happened to miss.
+
+        It adds one prompt that went from all right to all wrong. For plain counts this is Clopper and Pearson's bound.
+        """
+        means = self._weighted_means(self._totals(changes), prior=(-1.0,), prior_weight=1.0)
+        return float(np.quantile(means, 0.05))
+
+    def ratio(self, top: np.ndarray, bottom: np.ndarray | None = None) -> Estimate:
+        """`top.sum() / bottom.sum()` for values that are not negative; without `bottom`, the mean of `top`."""
+        tops, bottoms = self._totals(top), self._sizes if bottom is None else self._totals(bottom)
+        if not bottoms.any():
+            return Estimate(math.inf if tops.any() else math.nan, 0.0, math.inf)
+        value = float(tops.sum() / bottoms.sum())
+        if self.prompts < MIN_PROMPTS or not value:
+            return Estimate(value, 0.0, math.inf)
+        tops, bottoms = tops / tops.sum(), bottoms / bottoms.sum()
+        tops, bottoms = self._blocks(bottoms + self._within_sets(tops - bottoms)), self._blocks(bottoms)
+        error = float(np.linalg.norm(tops - bottoms))
+        if error < 1e-12:
+            return Estimate(value, value, value)
+        low, high = np.quantile(_studentised_log_ratios(tops, bottoms), TAILS, method="nearest")
+        with np.errstate(over="ignore"):
+            return Estimate(value, float(value * np.exp(-high * error)), float(value * np.exp(-low * error)))
+
+    def variance(self, top: np.ndarray, bottom: np.ndarray | None = None) -> float:
+        """The variance of `top.sum() / bottom.sum()`, to first order."""
+        tops, bottoms = self._totals(top), self._sizes if bottom is None else self._totals(bottom)
+        residuals = self._within_sets(tops - bottoms * tops.sum() / bottoms.sum())
+        return float((residuals**2).sum() / bottoms.sum() ** 2 * self.prompts / max(self.prompts - 1, 1))
+
+    def _bounded_mean(self, values: np.ndarray, prior: tuple[float, float], limits: tuple[float, float]) -> Estimate:
+        value = float(values.mean())
+        totals = value * self._sizes + self._within_sets(self._totals(values) - value * self._sizes)
+        low, high = np.clip(np.quantile(self._weighted_means(totals, prior, prior_weight=0.5), TAILS), *limits)
+        return Estimate(value, min(float(low), value), max(float(high), value))
+
+    def _weighted_means(self, totals: np.ndarray, prior: tuple[float, ...], prior_weight: float) -> np.ndarray:
+        """Means under Dirichlet weights on the prompts and on made-up prompts with the values in `prior`."""
+        # Equal prompts share one gamma weight, so plain counts cost the same however many there are.
+        prompts = np.column_stack([self._blocks(totals).round(12), self._blocks(self._sizes)])
+        prompts, counts = np.unique(prompts, axis=0, return_counts=True)
+        prompts = np.vstack([prompts, [[value * self._sizes.mean(), self._sizes.mean()] for value in prior]])
+        shapes = np.concatenate([counts, [prior_weight] * len(prior)])
+        sums = np.random.default_rng(0).standard_gamma(shapes, (RESAMPLES, len(shapes))) @ prompts
+        return sums[:, 0] / sums[:, 1]
+
+    def _totals(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self._prompt, values)
+
+    def _within_sets(self, residuals: np.ndarray) -> np.ndarray:
+        """The sets' sizes are chosen, not drawn, so differences between sets are no source of error."""
+        counts = np.bincount(self._set)
+        if len(counts) == 1 or counts.min() < MIN_PROMPTS:
+            return residuals
+        centred = residuals - (np.bincount(self._set, residuals) / counts)[self._set]
+        return centred * np.sqrt(counts / (counts - 1) * (self.prompts - 1) / self.prompts)[self._set]
+
+    def _blocks(self, totals: np.ndarray) -> np.ndarray:
+        if self.prompts <= MAX_BLOCKS:
+            return totals
+        return np.bincount(np.random.default_rng(0).permutation(self.prompts) % MAX_BLOCKS, totals)
+
+
+def _studentised_log_ratios(tops: np.ndarray, bottoms: np.ndarray) -> np.ndarray:
+    """log(ratio) / its standard error in each resample, for columns that each sum to 1."""
+    count = len(tops)
+    drawn = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
+    drawn += count * np.arange(RESAMPLES)[:, None]
+    times = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)
+    top, bottom, top2, both, bottom2 = (times @ np.column_stack([tops, bottoms, tops**2, tops * bottoms, bottoms**2])).T
+    with np.errstate(divide="ignore", invalid="ignore"):
+        variance = top2 / top**2 - 2 * both / (top * bottom) + bottom2 / bottom**2
+        studentised = np.log(top / bottom) / np.sqrt(np.maximum(variance, 0))
+    return np.where(np.isnan(studentised), np.where(top > bottom, np.inf, -np.inf), studentised)

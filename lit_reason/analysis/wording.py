@@ -1,0 +1,59 @@
+"""How estimates and evaluations are written, in the terminal and in the report alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from lit_reason.analysis.evaluation import EvalSettings
+from lit_reason.analysis.intervals import Estimate
+
+Table = list[list[str]]  # the first row is the header
+
+
+def percent(estimate: Estimate) -> str:
+    return _with_interval(estimate, lambda value: f"{100 * value:.1f}", "%")
+
+
+def amount(estimate: Estimate) -> str:
+    return _with_interval(estimate, lambda value: f"{value:.0f}" if estimate.value >= 1000 else f"{value:.1f}")
+
+
+def money(estimate: Estimate) -> str:
+    decimals = max(2, 2 - math.floor(math.log10(estimate.value))) if 0 < estimate.value < math.inf else 2
+    return _with_interval(estimate, lambda value: f"{value:.{decimals}f}")
+
+
+def points(change: Estimate) -> str:
+    return _with_interval(change, lambda value: f"{100 * value:+z.1f}", " points")
+
+
+def relative(ratio: Estimate) -> str:
+    return _with_interval(ratio, lambda value: f"{100 * (value - 1):+z.1f}", "%")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def describe_model(settings: EvalSettings) -> str:
+    """The model, with any cheap alternative that was switched on."""
+    parts = [settings.policy]
+    parts += [f"step {settings.step}"] if settings.step else []
+    parts += ["told to be brief"] if settings.brief else []
+    parts += [] if settings.thinking else ["thinking off"]
+    return ", ".join(parts)
+
+
+def describe_protocol(settings: EvalSettings) -> str:
+    return (
+        f"N = {settings.problems_per_prompt}, {counted(settings.samples, 'sample')} a problem, "
+        f"temperature {settings.temperature:g}, top-p {settings.top_p:g}, limit {settings.token_limit:,} tokens, "
+        f"{'lenient' if settings.lenient else 'strict'} grading"
+    )
+
+
+def _with_interval(estimate: Estimate, write: Callable[[float], str], unit: str = "") -> str:
+    if not math.isfinite(estimate.value):
+        return "n/a"
+    return f"{write(estimate.value)}{unit} [{write(estimate.low)}, {write(estimate.high)}]"

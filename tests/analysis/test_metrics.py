@@ -1,0 +1,91 @@
+import json
+from itertools import combinations
+
+import pytest
+
+from lit_reason.analysis.evaluation import EvaluationWriter, read_evaluation
+from lit_reason.analysis.metrics import headline, majority_vote, summarise, summary_text, write_summary
+from lit_reason.analysis.scores import pass_at_k
+
+
+def test_one_correct_sample_of_four_gives_pass_at_two_of_a_half(store, rows):
+    overall, _ = summarise(read_evaluation(store("e", rows([[0, 1, 0, 0]]))))
+    assert {k: estimate.value for k, estimate in overall.pass_at_k.items()} == {1: 0.25, 2: 0.5, 4: 1}
+
+
+def test_pass_at_k_is_the_share_of_subsets_with_a_correct_sample():
+    for correct in range(7):
+        for k in range(1, 7):
+            subsets = list(combinations([True] * correct + [False] * (6 - correct), k))
+            assert pass_at_k(6, correct, k) == pytest.approx(sum(map(any, subsets)) / len(subsets))
+
+
+def test_five_problems_on_two_ranks_count_as_five(tmp_path, rows, settings):
+    written = rows([1, 0, 0, 0, 0])
+    writer = EvaluationWriter(tmp_path, settings({"sums": written}))
+    writer.add("sums", written[0::2])
+    writer.add("sums", [*written[1::2], written[0]])  # the second rank's filler
+    assert len((tmp_path / "sums.jsonl").read_text().splitlines()) == 5
+    assert headline(read_evaluation(tmp_path))["accuracy"] == 0.2
+
+
+def test_a_short_last_prompt_counts_by_its_own_size(store, rows):
+    evaluation = read_evaluation(store("e", rows([1, 1, 1, 0], tokens=[10, 20, 30, 100], problems_per_prompt=3)))
+    overall, _ = summarise(evaluation)
+    assert overall.tokens_per_problem.value == headline(evaluation)["tokens_per_problem"] == 160 / 4
+    assert overall.accuracy.value == 0.75
+    assert overall.tokens_per_correct.value == pytest.approx(160 / 3)
+    by_position = {
+        name: (p.problems, p.accuracy.value, p.segment_tokens.value) for name, p in overall.by_position.items()
+    }
+    assert by_position == {"1": (2, 0.5, 55), "2": (1, 1, 20), "3": (1, 1, 30)}
+
+
+def test_headline_weighs_sets_by_their_problems(store, rows):
+    sets = {"a": rows([[1, 0]], tokens=10, truncated=True), "b": rows([[0, 0]] * 3, tokens=50, answer=None)}
+    names = ["accuracy", "tokens_per_problem", "truncated", "answered", "pass_at_2"]
+    values = {"": [0.125, 40, 0.25, 0.25, 0.25], "a/": [0.5, 10, 1, 1, 1], "b/": [0, 50, 0, 0, 0]}
+    expected = {prefix + name: value for prefix in values for name, value in zip(names, values[prefix], strict=True)}
+    assert headline(read_evaluation(store("e", sets))) == expected
+
+
+@pytest.mark.parametrize(
+    ("answers", "correct", "expected"),
+    [
+        (["\\frac{1}{2}", "\\dfrac{1}{2}", "3"], [1, 1, 0], 1),
+        (["1", "2", "2"], [1, 0, 0], 0),
+        (["1", None, None], [1, 0, 0], 1),
+        (["2", "1", "3"], [0, 1, 0], 1 / 3),
+        ([None, None], [0, 0], 0),
+    ],
+)
+def test_majority_vote(rows, answers, correct, expected):
+    assert majority_vote(rows([correct], answer=[answers])) == pytest.approx(expected)
+
+
+def test_difficulty_is_broken_down_within_each_set(store, rows):
+    sets = {
+        "levels": rows([1, 1, 0, 1], difficulty=[1, 1, 5, None]),
+        "fine": rows([1] * 8 + [0] * 12, difficulty=[index / 2 for index in range(20)]),
+        "none": rows([1, 0]),
+    }
+    overall, sets = summarise(read_evaluation(store("e", sets)))
+    found = {name: {level: p.accuracy.value for level, p in s.by_difficulty.items()} for name, s in sets.items()}
+    assert found == {
+        "levels": {"1": 1, "5": 0, "unknown": 1},
+        "fine": {"0 to 1.5": 1, "2 to 3.5": 1, "4 to 5.5": 0, "6 to 7.5": 0, "8 to 9.5": 0},
+        "none": {},
+    }
+    assert overall.by_difficulty == {}
+
+
+def test_nothing_correct_is_still_strict_json_and_plain_text(store, rows):
+    folder = store("e", {"a\x1b[2J": rows([[0, 0]] * 6)}, policy="m\x1b]0;", lenient=True)
+    write_summary(folder)
+    stored = json.loads((folder / "summary.json").read_text(), parse_constant=pytest.fail)
+    assert stored["all"]["tokens_per_correct"] == {"value": None, "low": 0, "high": None}
+    assert stored["all"]["accuracy"]["high"] > 0.25
+    text = summary_text(read_evaluation(folder))
+    assert "\x1b" not in text
+    assert "lenient grading" in text
+    assert "n/a" in text
