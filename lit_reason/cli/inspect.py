@@ -1,0 +1,92 @@
+"""`lit-reason inspect`: show problems as they were read."""
+
+import json
+import os
+import sys
+from typing import TextIO
+
+from lit_reason.cli.parsing import call_with_flags
+from lit_reason.data.sources import ProblemSet, read_problems
+from lit_reason.errors import UserError, require
+from lit_reason.terminal import one_line, printable
+
+_SKIPPED_SHOWN = 100
+
+
+def inspect(
+    source: str,
+    *,
+    jsonl: bool = False,
+    show: int = 5,
+    training: bool = False,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    difficulty_column: str | None = None,
+) -> None:
+    """Show problems as they were read, and the rows that were skipped.
+
+    Args:
+        source: A benchmark's name, a Hub id, a file or a folder, as SOURCE:CONFIG:SPLIT. End it in [:K] for the first K.
+        jsonl: Print every problem as one JSON object a line, with `question`, `answer` and any `difficulty`.
+        show: How many problems to show.
+        training: Read the split that `fit` would train on.
+        question_column: The column that holds the question, if it is not found by itself.
+        answer_column: The column that holds the gold answer.
+        difficulty_column: The column that holds the difficulty.
+    """
+    require(show >= 0, "--show must be 0 or more")
+    found = read_problems(
+        source,
+        training=training,
+        question_column=question_column,
+        answer_column=answer_column,
+        difficulty_column=difficulty_column,
+    )
+    if found.absent_columns:  # with one source, the flag can only be a slip
+        raise UserError(f"{source} has no column {found.absent_columns[0]!r}: correct the flag or leave it out")
+    if jsonl:
+        _print_jsonl(found)
+    else:
+        _print_summary(found, show)
+    _print_doubts(found, sys.stderr if jsonl else sys.stdout)
+
+
+def _print_jsonl(found: ProblemSet) -> None:
+    for problem in found.problems:
+        rated = {} if problem.difficulty is None else {"difficulty": problem.difficulty}
+        print(json.dumps({"question": problem.question, "answer": problem.gold, **rated}))
+
+
+def _print_summary(found: ProblemSet, show: int) -> None:
+    print(f"{found.name}: {len(found.problems):,} problems, {len(found.skipped):,} skipped")
+    for role, column in found.columns.items():
+        print(f"  {role} from: {one_line(column, 200)}")
+    if rated := [problem.difficulty for problem in found.problems if problem.difficulty is not None]:
+        print(f"  {len(rated):,} have a difficulty, from {min(rated):g} to {max(rated):g}")
+    for number, problem in enumerate(found.problems[:show], 1):
+        print(f"\nProblem {number}" + ("" if problem.difficulty is None else f" (difficulty {problem.difficulty:g})"))
+        print("  " + printable(problem.question).replace("\n", "\n  "))
+        print(f"Answer: {one_line(problem.gold)}")
+    if found.skipped or found.notes:
+        print()
+
+
+def _print_doubts(found: ProblemSet, stream: TextIO) -> None:
+    for note in found.notes:
+        print(f"warning: {one_line(note)}", file=stream)
+    if found.skipped:
+        print(
+            f"warning: skipped {len(found.skipped):,} of {len(found.skipped) + len(found.problems):,} rows", file=stream
+        )
+    for row in found.skipped[:_SKIPPED_SHOWN]:
+        print(f"  {found.unit} {row.line}: {one_line(row.reason)}", file=stream)
+    if len(found.skipped) > _SKIPPED_SHOWN:
+        print(f"  and {len(found.skipped) - _SKIPPED_SHOWN:,} more", file=stream)
+
+
+def run(argv: list[str]) -> None:
+    try:
+        call_with_flags(inspect, argv)
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head` has seen enough; keep the flush at exit from failing again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,135 @@
+"""A cell's value as text, a question, a gold or a difficulty."""
+
+import ast
+import math
+import re
+import unicodedata
+import warnings
+from typing import Any
+
+from lit_reason.data.rows import DateCell
+from lit_reason.grading.markers import find_boxes
+
+MAX_TEXT_CHARACTERS = 1_000_000
+
+
+class Unusable(Exception):
+    """Why a row is skipped."""
+
+
+# In JSON or Python a single backslash makes `\frac` a form feed and `rac`.
+_SWALLOWED_BACKSLASH = re.compile(
+    "\f(?=rac|orall)|\b(?=oxed|egin|inom|eta|ar|mod)|\t(?=(?:imes|heta|riangle)(?![a-z])|(?:ext|extbf|frac){)"
+)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LETTER_OF = {"\f": r"\f", "\b": r"\b", "\t": r"\t"}
+
+# What verl's preprocessing scripts and DAPO's data add. Our own prompt asks for the format.
+_ADDED_BEFORE = re.compile(
+    r"Solve the following math problem step by step\. The last line of your response should be of the form "
+    r"Answer: \$Answer \(without quotes\) where \$Answer is the answer to the problem\."
+)
+_ADDED_AFTER = re.compile(
+    r"(?:Let's think step by step and output|Please reason step by step,? and put) (?:the|your) final answer "
+    r"(?:within \\boxed\{+\}+|after \"####\")\.?\Z|Remember to put your answer on its own line after \"Answer:\"\.\Z"
+)
+_PROSE = re.compile(r"\n|(?<![\\\w])[A-Za-z]{2,20} [A-Za-z]{1,20} [A-Za-z]{2}|\. [A-Z]")
+_BETWEEN_ANSWERS = re.compile(r"[\s$,]*+(?:\\text\{ ?)?(?:and|or)?(?: ?\})?[\s$,]*+")
+_LEVELS = {"easy": 1.0, "low": 1.0, "medium": 2.0, "hard": 3.0, "high": 3.0, "top": 4.0}
+
+
+def text_of(value: Any) -> str:
+    """Text stays as it was typed, apart from what differs only by the system that saved it."""
+    if isinstance(value, str):
+        return _clean(value)
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, (int, float)):
+        return str(value).removesuffix(".0")  # a column of floats writes 27 as 27.0
+    raise Unusable("a list or object stands where text should")
+
+
+def _clean(text: str) -> str:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise Unusable(f"a cell has more than {MAX_TEXT_CHARACTERS:,} characters")
+    if not text.isascii():
+        if _SURROGATE.search(text):
+            raise Unusable("it has bytes that are not text (save the file as UTF-8)")
+        text = unicodedata.normalize("NFC", text).replace("\xa0", " ")
+    if not text.isprintable():
+        text = _SWALLOWED_BACKSLASH.sub(lambda found: _LETTER_OF[found[0]], text)
+        text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "")
+    return text.strip()
+
+
+def unpack(value: Any) -> Any:
+    """A list of strings or of messages that a CSV export has flattened to text. `[1, 2]` is an interval, and stays."""
+    if not isinstance(value, str) or not value.startswith(('["', "['", '[{"', "[{'", '{"', "{'")):
+        return value
+    # numpy prints no commas, and Python would join its items into one.
+    if len(value) > MAX_TEXT_CHARACTERS or re.search(r"""[^\s,:\[{]['"]\s+['"]""", value):
+        return value
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(value)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return value
+
+
+def question_of(value: Any) -> str:
+    """Of chat messages, the user's last one, without the instruction that another trainer has added."""
+    value = unpack(value) if isinstance(value, str) and value.startswith("[{") else value
+    if not isinstance(value, list):
+        return text_of(value)
+    turns = [turn for turn in value if isinstance(turn, dict)]
+    asked = [turn for turn in turns if turn.get("role", turn.get("from")) in ("user", "human")]
+    if not asked:
+        raise Unusable("its messages have none from the user")
+    content = asked[-1].get("content", asked[-1].get("value"))
+    if isinstance(content, list):
+        if not all(isinstance(piece, dict) and piece.get("type") == "text" for piece in content):
+            raise Unusable("its message is not all text")
+        content = "\n".join(text_of(piece.get("text")) for piece in content)
+    return _ADDED_AFTER.sub("", _ADDED_BEFORE.sub("", text_of(content), count=1)).strip()
+
+
+def gold_of(value: Any, *, worked: bool = False) -> str:
+    """The final answer in a cell. `worked` says that the column holds solutions, whose prose is no gold."""
+    if isinstance(value, DateCell):
+        raise Unusable(f"the spreadsheet has made the answer a date, {value} (format the column as text and retype it)")
+    if isinstance(value, str) and value.startswith(('["', "['")):
+        value = unpack(value)
+    if isinstance(value, list):
+        golds = [gold_of(text_of(item), worked=worked) for item in (value[:1] if worked else value)]
+        return ", ".join(filter(None, golds))
+    text = text_of(value)
+    if "####" in text and "\n" not in (last := text.rpartition("####")[2].strip()) and "\\boxed" not in last:
+        return last
+    if ("\\boxed" in text or "\\fbox" in text) and (boxed := _last_boxes(text)) is not None:
+        return boxed
+    if worked and (len(text) > 200 or _PROSE.search(text)):
+        raise Unusable("its solution has no \\boxed{} or #### answer")
+    return text
+
+
+def _last_boxes(text: str) -> str | None:
+    """The last box, with those that only `and`, `or` or a comma divides from it: they are one answer's parts."""
+    boxes = find_boxes(text, 0, len(text))
+    if not boxes:
+        return None
+    first = len(boxes) - 1
+    while first and _BETWEEN_ANSWERS.fullmatch(text, boxes[first - 1].end, boxes[first].start):
+        first -= 1
+    return ", ".join(box.content for box in boxes[first:])
+
+
+def difficulty_of(value: Any) -> float | None:
+    """A number, `Level 3`, or a word such as `hard`. Anything else is unrated, and no reason to lose the problem."""
+    if isinstance(value, bool) or not isinstance(value, (str, int, float)):
+        return None
+    text = str(value).strip().casefold()
+    try:
+        number = float(text.removeprefix("level").replace(",", "."))
+    except ValueError:
+        return _LEVELS.get(text)
+    return number if math.isfinite(number) else None

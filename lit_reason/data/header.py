@@ -1,0 +1,60 @@
+"""Cells in a grid, from a delimited file or a sheet, as rows under a header."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+from lit_reason.data.names import ALL_ANSWER, ALL_QUESTION, column_key
+from lit_reason.data.rows import MAX_COLUMNS, Row, Skipped
+from lit_reason.errors import require
+
+HEADER_SEARCH_ROWS = 50
+Cells = tuple[int, Sequence[Any]]  # a line number and its cells
+
+
+def is_blank(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def find_header(top: Sequence[Cells], named: Collection[str]) -> tuple[int, int]:
+    """How many familiar names the header has (0 to 2) and its index among `top`, the first rows that are not blank.
+
+    Without familiar names it is the first row that is as full as most are: a title has fewer cells.
+    """
+    familiar = (ALL_QUESTION | ALL_ANSWER | set(map(column_key, named))) - {""}
+    scores = [min(2, len({column_key(cell) for cell in cells if isinstance(cell, str)} & familiar)) for _, cells in top]
+    sizes = [sum(not is_blank(cell) for cell in cells) for _, cells in top]
+    usual = max(Counter(sizes).items(), key=lambda item: item[::-1])[0]
+    first_full = next(index for index, size in enumerate(sizes) if size >= usual)
+    best = scores.index(max(scores))
+    # One familiar word may be a title ("Problems") or a value ("A"), unless it heads a list of questions.
+    heads_list = scores[best] == 1 and best == 0 and scores[first_full] == 0 and len(top[0][1]) == 1
+    if scores[best] == 2 or (heads_list and sizes.count(1) > 1):
+        return scores[best], best
+    return scores[first_full], first_full
+
+
+def name_cells(header: Sequence[Any], grid: Iterable[Cells | Skipped]) -> Iterator[tuple[int, Row] | Skipped]:
+    """Give each cell its column's name. Columns with no name are kept only where they hold something."""
+    require(len(header) <= MAX_COLUMNS, f"the header has more than {MAX_COLUMNS:,} columns: put one problem in a row")
+    names = _unique_names(header)
+    unnamed = [name for name, cell in zip(names, header, strict=True) if is_blank(cell)]
+    for entry in grid:
+        if isinstance(entry, Skipped):
+            yield entry
+        elif entry[1] != header:  # joined files repeat it
+            row = dict.fromkeys(names, "") | dict(zip(names, entry[1], strict=False))
+            for name in unnamed:
+                if is_blank(row[name]):
+                    del row[name]
+            yield entry[0], row
+
+
+def _unique_names(header: Sequence[Any]) -> list[str]:
+    names: dict[str, None] = {}
+    for position, cell in enumerate(header, 1):
+        name = f"column {position}" if is_blank(cell) else str(cell).strip()
+        while name in names:
+            name += f" (column {position})"
+        names[name] = None
+    return list(names)

@@ -1,0 +1,95 @@
+"""Hub data sets and `save_to_disk` folders, through `datasets`, which is slow to import and so is imported late."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any
+
+from lit_reason.data.arrow_tables import BATCH_ROWS, number_rows
+from lit_reason.data.rows import Row, Table
+from lit_reason.errors import UserError, require
+
+_TIMEOUT_SECONDS = 5
+_EVALUATION_SPLITS = ("test", "validation", "valid", "val", "dev")
+
+
+def read_dataset(location: str, configs: Sequence[str | None], split: str | None, training: bool) -> Table:
+    """`location` is a Hub id or a folder. Several configs take turns, so that the first K rows cover them all."""
+    with _reading(location):
+        loaded = [_choose_split(_load(location, config), split, training, location) for config in configs]
+    turns = chain.from_iterable(zip_longest(*map(_rows, loaded)))
+    return Table(enumerate((row for row in turns if row is not None), 1))
+
+
+def _load(location: str, config: str | None) -> Any:
+    import datasets
+
+    if any((Path(location) / name).is_file() for name in ("state.json", "dataset_dict.json")):
+        require(config is None, f"{location} has no configs: to choose a split, write {location}::{config}")
+        return datasets.load_from_disk(location)
+    builder = datasets.load_dataset_builder(location, config)
+    # pandas, which reads a CSV data set, would make 025 a number and None a gap.
+    as_text = {"na_filter": False, "converters": dict.fromkeys(range(256), str)} if builder.name == "csv" else {}
+    return datasets.load_dataset(location, config, **as_text)
+
+
+def _choose_split(loaded: Any, split: str | None, training: bool, location: str) -> Any:
+    if not isinstance(loaded, dict):
+        require(split in (None, loaded.split), f"{location} has no splits: remove ':{split}'")
+        return loaded
+    splits: Collection[str] = list(map(str, loaded))
+    if split is None:
+        usual = [name for name in (("train",) if training else _EVALUATION_SPLITS) if name in splits]
+        require(usual or len(splits) == 1, f"{location} has the splits {', '.join(splits)}: add one, as in ::SPLIT")
+        split = next(iter(usual or splits))
+    require(split in splits, f"{location} has no split {split!r}: its splits are {', '.join(splits)}")
+    return loaded[split]
+
+
+def _rows(dataset: Any) -> Iterator[Row]:
+    labels = {name: dict(enumerate(kind.names)) for name, kind in dataset.features.items() if hasattr(kind, "names")}
+    for _, row in number_rows(dataset.with_format("arrow").iter(BATCH_ROWS)):
+        yield row | {name: names.get(row[name]) for name, names in labels.items()}
+
+
+@contextmanager
+def _reading(location: str) -> Iterator[None]:
+    """Turn every failure into one line. When the Hub does not answer, use the cache and do not wait for retries."""
+    import datasets
+    from huggingface_hub import constants
+
+    was_offline = datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE
+    fault = None if Path(location).is_dir() else _hub_fault(location)
+    if fault:
+        datasets.config.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE = True
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # its builders pass on whatever their parsers and HTTP clients raise
+        cause = str(error.__cause__ or error)[:300]
+        raise UserError(fault or f"cannot load {location} ({cause}): check its config, split and files") from error
+    finally:
+        datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE = was_offline
+
+
+def _hub_fault(hub_id: str) -> str | None:
+    from huggingface_hub import HfApi, errors
+
+    try:
+        api = HfApi()
+        if api.dataset_info(hub_id, timeout=_TIMEOUT_SECONDS, expand=["gated"]).gated:
+            api.auth_check(hub_id, repo_type="dataset")
+    except errors.GatedRepoError:
+        return f"{hub_id} is gated: accept its terms on its Hugging Face page, then run `hf auth login`"
+    except errors.RepositoryNotFoundError:
+        return (
+            f"{hub_id} is neither a file nor a data set on the Hub: check the name; if it is private, `hf auth login`"
+        )
+    except Exception as error:  # the HTTP client, and with it the errors, differ between huggingface_hub's versions
+        return (
+            f"{hub_id} is not a file, is not cached, and the Hugging Face Hub cannot be reached "
+            f"({type(error).__name__}): check the connection and HF_HUB_OFFLINE, or give a downloaded file"
+        )
+    return None

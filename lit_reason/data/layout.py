@@ -1,0 +1,114 @@
+"""How a table's rows become problems."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from string import ascii_lowercase
+from typing import Any
+
+from lit_reason.data import choices, names
+from lit_reason.data.cells import Unusable, difficulty_of, gold_of, question_of, text_of
+from lit_reason.data.columns import Column, Columns, flag
+from lit_reason.data.rows import Row
+from lit_reason.errors import UserError
+from lit_reason.records import Problem
+
+
+class Layout:
+    """Found once from a sample of rows, so that every row is read the same way.
+
+    `named` maps `question`, `answer` or `difficulty` to the column that the user has asked for. One that the table
+    lacks is listed in `absent`, and the usual names are tried: the same flags serve several sources.
+    """
+
+    def __init__(self, sample: Sequence[Row], named: Mapping[str, str]) -> None:
+        columns = Columns(sample)
+        chosen = {role: column for role, name in named.items() if (column := columns.named(name))}
+        self.absent = {role: name for role, name in named.items() if role not in chosen}
+        taken = list(chosen.values())
+        self.option_columns = _option_columns(columns, taken)
+        taken += self.option_columns
+        self.question = chosen.get("question") or self._required(columns, names.QUESTION, "question", taken)
+        self.answer = chosen.get("answer") or self._required(columns, names.ANSWER, "answer", taken)
+        taken += [self.question, self.answer]
+        self.difficulty = chosen.get("difficulty") or columns.ranked(names.DIFFICULTY, "difficulty", taken)
+        self.lead_in = None if "question" in chosen else columns.ranked(names.LEAD_IN, "lead-in", taken)
+        self.option_list = columns.ranked(names.CHOICES, "options", taken)
+        self.wrong_answers = [column for column in columns.all if column.key.startswith("incorrectanswer")]
+        self.worked = "answer" not in chosen and any(self.answer.key in keys for keys in names.SOLUTION)
+        examples = []
+        for row in sample:
+            with suppress(Unusable):
+                if (options := self._options(row)) and text_of(self.answer(row)):
+                    examples.append((self.answer(row), options))
+        self.pointer, self.note = choices.find_pointer(examples)
+
+    def _required(self, columns: Columns, ranks: Sequence[frozenset[str]], role: str, taken: list[Column]) -> Column:
+        if column := columns.ranked(ranks, role, taken):
+            return column
+        missing = f"no column {self.absent[role]!r}" if role in self.absent else f"no {role} column"
+        raise UserError(f"found {missing} among {columns}: give the table a header, or name one with {flag(role)}")
+
+    def columns(self) -> dict[str, str]:
+        """What each part of a problem is read from."""
+        parts = {
+            "question": [self.lead_in, self.question],
+            "options": [self.option_list, *self.option_columns, *self.wrong_answers],
+            "answer": [self.answer],
+            "difficulty": [self.difficulty],
+        }
+        return {role: " + ".join(c.name for c in found if c) for role, found in parts.items() if any(found)}
+
+    def problem(self, row: Row) -> Problem:
+        question = question_of(self.question(row))
+        if self.lead_in and (lead_in := text_of(self.lead_in(row))):
+            question = _join(lead_in, question, is_whole=self.lead_in.key == "instruction")
+        if not question:
+            raise Unusable("no question")
+        gold = gold_of(self.answer(row), worked=self.worked)
+        if not gold:
+            raise Unusable("no answer")
+        if self.wrong_answers and (wrong := choices.options_of([column(row) for column in self.wrong_answers])):
+            options, gold = choices.shuffle_in(gold, wrong, question)
+        elif options := self._options(row):
+            gold = choices.letter_of(gold, options, self.pointer)
+        else:
+            gold = choices.bare_letter(question, gold)
+        question = choices.list_options(question, options) if options else question
+        return Problem(question, gold, difficulty_of(self.difficulty(row)) if self.difficulty else None)
+
+    def _options(self, row: Row) -> list[str]:
+        if not self.option_list and not self.option_columns:
+            return []
+        value: Any = self.option_list(row) if self.option_list else [column(row) for column in self.option_columns]
+        return choices.options_of(value)
+
+
+def _option_columns(columns: Columns, taken: list[Column]) -> list[Column]:
+    """Columns such as `A`, `B`, `C`, or `option_a`, or `choice1`."""
+    free = {column.key: column for column in columns.all if all(column.path != other.path for other in taken)}
+    for prefix in ("option", "choice", ""):
+        for labels in [ascii_lowercase, "0123456789", "123456789"] if prefix else [ascii_lowercase]:
+            count = next((index for index, label in enumerate(labels) if prefix + label not in free), len(labels))
+            found = [free[prefix + label] for label in labels[:count]]
+            # Generated sums often keep their operands in `a` and `b`, so bare letters need more evidence.
+            if count >= 2 and (prefix or _has_letter_answers(columns, found)):
+                return found
+    return []
+
+
+def _has_letter_answers(columns: Columns, options: list[Column]) -> bool:
+    letters = {column.key for column in options}
+    others = [column for column in columns.all[:100] if column.key not in letters]
+    return any(
+        2 * sum(str(column(row)).strip("() ").lower() in letters for row in columns.sample) > len(columns.sample)
+        for column in others
+    ) or (len(options) > 2 and all(column.name.isupper() for column in options))
+
+
+def _join(lead_in: str, question: str, *, is_whole: bool) -> str:
+    """`is_whole` says that the lead-in can stand alone, as an instruction with no input does."""
+    if not question:
+        return lead_in if is_whole else ""
+    if lead_in in question:
+        return question
+    return f"{lead_in}{' ' if len(lead_in) < 500 and not is_whole else chr(10)}{question}"

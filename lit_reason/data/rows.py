@@ -1,0 +1,34 @@
+"""What every file format is read into, and the limits that all of them keep."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_FILE_BYTES = 8 * 2**30
+MAX_DOCUMENT_BYTES = 2**30  # JSON documents and unpacked workbooks, which are parsed whole
+MAX_ROW_CHARACTERS = 2**24
+MAX_COLUMNS = 16_384
+MAX_NESTING = 100
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    """A row that cannot be used. `line` is its line in a text file, and its row number elsewhere."""
+
+    line: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Table:
+    """Numbered rows in the file's order. A damaged row comes as a Skipped, so that the others are not lost."""
+
+    rows: Iterator[tuple[int, Row] | Skipped]
+    unit: str = "row"  # what the numbers count
+    notes: list[str] = field(default_factory=list)  # guesses that the user should hear of
+
+
+class DateCell(str):
+    """A spreadsheet's date. Spreadsheets turn `1/2` into one as it is typed, so it cannot be trusted as an answer."""

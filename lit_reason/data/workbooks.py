@@ -1,0 +1,95 @@
+"""Excel workbooks. A number is read as its cell shows it where that changes its meaning: `025`, `50%`, `1/3`."""
+
+import datetime
+import re
+import warnings
+import zipfile
+from collections.abc import Collection, Iterator
+from decimal import Decimal
+from fractions import Fraction
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from lit_reason.data.header import HEADER_SEARCH_ROWS, Cells, find_header, is_blank, name_cells
+from lit_reason.data.rows import MAX_DOCUMENT_BYTES, DateCell, Row, Skipped
+from lit_reason.errors import UserError, require
+
+_MAX_SHEET_ROWS = 2**20  # Excel's own limit
+
+
+def read_workbook(path: Path, sheet: str | None, named: Collection[str]) -> Iterator[tuple[int, Row] | Skipped]:
+    try:
+        yield from _read(path, sheet, named)
+    except UserError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever the zip and XML parsers raise
+        raise UserError(f"{path} is not a readable workbook ({error}): save it again as .xlsx or CSV") from error
+
+
+def _read(path: Path, sheet: str | None, named: Collection[str]) -> Iterator[tuple[int, Row] | Skipped]:
+    import openpyxl
+
+    with zipfile.ZipFile(path) as archive:
+        size = sum(member.file_size for member in archive.infolist())
+    require(size <= MAX_DOCUMENT_BYTES, f"{path} unpacks to more than {MAX_DOCUMENT_BYTES >> 30} GiB: save it as CSV")
+    warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions, which we do not read
+    with path.open("rb") as file:
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        sheets = {found.title: found for found in book.worksheets}
+        if sheet is not None:
+            require(sheet in sheets, f"{path} has no sheet {sheet!r}: its sheets are {', '.join(sheets)}")
+        titles = [title for title in sheets if sheets[title].sheet_state == "visible"] if sheet is None else [sheet]
+        tops = {title: top for title in titles if (top := list(islice(_grid(sheets[title]), HEADER_SEARCH_ROWS)))}
+        if not tops:
+            return
+        headers = {title: find_header(top, named) for title, top in tops.items()}
+        most = max(familiar for familiar, _ in headers.values())
+        best, *rivals = [title for title, (familiar, _) in headers.items() if familiar == most]
+        if rivals:
+            raise UserError(
+                f"{path} has several sheets ({', '.join([best, *rivals])}): choose one, as in {path}:{best}"
+            )
+        index = headers[best][1]
+        yield from name_cells(tops[best][index][1], islice(_grid(sheets[best]), index + 1, None))
+
+
+def _grid(sheet: Any) -> Iterator[Cells]:
+    sheet.reset_dimensions()  # some writers state a wrong size, which would drop rows
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        if number > _MAX_SHEET_ROWS:
+            raise ValueError(f"a sheet has more than {_MAX_SHEET_ROWS:,} rows")
+        cells = [_value(cell) for cell in row]
+        if not all(map(is_blank, cells)):
+            yield number, cells
+
+
+def _value(cell: Any) -> Any:
+    value = cell.value
+    if value is None or cell.data_type == "e":  # an error such as #DIV/0!
+        return ""
+    if isinstance(value, str):
+        return value.replace("_x000D_", "\r")
+    if isinstance(value, datetime.date):
+        return DateCell(value.isoformat().removesuffix("T00:00:00"))
+    if isinstance(value, datetime.time):
+        value = datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min
+    if isinstance(value, datetime.timedelta):
+        minutes, seconds = divmod(round(value.total_seconds()), 60)
+        return f"{minutes // 60}:{minutes % 60:02}" + (f":{seconds:02}" if seconds else "")
+    return value if isinstance(value, bool) else _number(value, cell.number_format)
+
+
+def _number(value: float, number_format: str) -> float | str:
+    if isinstance(value, float):
+        value = float(f"{value:.15g}")  # the digits that a spreadsheet shows: 0.1 + 0.2 is 0.3
+    if number_format == "General":
+        return value
+    codes = re.sub(r'"[^"]*"|\\.', "", number_format)
+    if "%" in codes:
+        return f"{(Decimal(str(value)) * 100).normalize():f}%"
+    if "?/" in codes and abs((fraction := Fraction(value).limit_denominator(9999)) - value) < 1e-12:
+        return str(fraction)
+    if re.fullmatch("00+", codes) and value == int(value):
+        return str(int(value)).zfill(len(codes))
+    return value
