@@ -100,10 +100,29 @@ class EvaluationWriter:
 
 def read_evaluation(path: Path | str) -> Evaluation:
     """Read an `eval/step-*` folder, or the latest finished evaluation of a run folder."""
-    return first_finished(evaluation_folders(path)[::-1])
+    folders = evaluation_folders(path)
+    require(folders, f"{path} holds no evaluation: make one with `lit-reason validate`")
+    return _first_finished(folders[::-1])
 
 
-def first_finished(folders: Sequence[Path]) -> Evaluation:
+def skipped_note(path: Path | str, latest: Evaluation) -> list[str]:
+    """A warning if `latest` stands in for a later evaluation that is unfinished."""
+    later = evaluation_folders(path)[-1]
+    return [] if later == latest.folder else [f"{later} is unfinished, so {latest.folder.name} stands in for it."]
+
+
+def read_first_and_last(path: Path | str) -> tuple[Evaluation, Evaluation]:
+    """A run's earliest and latest finished evaluations: the same object if it has only one."""
+    last = read_evaluation(path)
+    folders = evaluation_folders(path)
+    try:
+        earlier = folders[: folders.index(last.folder)]
+        return (_first_finished(earlier) if earlier else last), last
+    except Unfinished:
+        return last, last
+
+
+def _first_finished(folders: Sequence[Path]) -> Evaluation:
     refusals = []
     for folder in folders:
         try:
@@ -119,9 +138,7 @@ def evaluation_folders(path: Path | str) -> list[Path]:
     require(path.is_dir(), f"{path} is not a folder: give a run folder or one of its eval/step-* folders")
     if (path / SETTINGS_FILE).is_file():
         return [path]
-    folders = folders_below(path / "eval") or folders_below(path, "step-*")
-    require(folders, f"{path} holds no evaluation: make one with `lit-reason validate`")
-    return folders
+    return folders_below(path / "eval") or folders_below(path, "step-*")
 
 
 def folders_below(parent: Path, pattern: str = "*") -> list[Path]:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 RESAMPLES = 4000
 TAILS = (0.025, 0.975)
+WORST_CASE_TAIL = 0.04  # leaves room under 5% for the noise of resampling
 MIN_PROMPTS = 5  # fewer say nothing about the spread of a token count
 MAX_BLOCKS = 1000  # more prompts are merged at random, which keeps the variance and bounds the work
 
@@ -44,12 +46,12 @@ class Bootstrap:
         return self._bounded_mean(changes, prior=(-reach, reach), limits=(-1.0, 1.0))
 
     def worst_share_change(self, changes: np.ndarray) -> float:
-        """A one-sided 95% bound that allows for a rare, total loss that the set happened to miss.
+        """A lower bound that allows for a rare, total loss that the set happened to miss.
 
         It adds one prompt that went from all right to all wrong. For plain counts this is Clopper and Pearson's bound.
         """
         means = self._weighted_means(self._totals(changes), prior=(-1.0,), prior_weight=1.0)
-        return float(np.quantile(means, 0.05))
+        return float(np.quantile(means, WORST_CASE_TAIL))
 
     def ratio(self, top: np.ndarray, bottom: np.ndarray | None = None) -> Estimate:
         """`top.sum() / bottom.sum()` for values that are not negative; without `bottom`, the mean of `top`."""
@@ -82,12 +84,10 @@ class Bootstrap:
 
     def _weighted_means(self, totals: np.ndarray, prior: tuple[float, ...], prior_weight: float) -> np.ndarray:
         """Means under Dirichlet weights on the prompts and on made-up prompts with the values in `prior`."""
-        # Equal prompts share one gamma weight, so plain counts cost the same however many there are.
-        prompts = np.column_stack([self._blocks(totals).round(12), self._blocks(self._sizes)])
-        prompts, counts = np.unique(prompts, axis=0, return_counts=True)
-        prompts = np.vstack([prompts, [[value * self._sizes.mean(), self._sizes.mean()] for value in prior]])
-        shapes = np.concatenate([counts, [prior_weight] * len(prior)])
-        sums = np.random.default_rng(0).standard_gamma(shapes, (RESAMPLES, len(shapes))) @ prompts
+        prompts = np.column_stack([self._blocks(totals), self._blocks(self._sizes)])
+        made_up = self._sizes.mean() * np.array([[value, 1] for value in prior])
+        weights = np.random.default_rng(1).standard_gamma(prior_weight, (RESAMPLES, len(prior)))
+        sums = _dirichlet_weights(len(prompts)) @ prompts + weights @ made_up
         return sums[:, 0] / sums[:, 1]
 
     def _totals(self, values: np.ndarray) -> np.ndarray:
@@ -107,13 +107,24 @@ class Bootstrap:
         return np.bincount(np.random.default_rng(0).permutation(self.prompts) % MAX_BLOCKS, totals)
 
 
+@lru_cache(maxsize=1)
+def _dirichlet_weights(prompts: int) -> np.ndarray:
+    """[RESAMPLES, prompts], not normalised."""
+    return np.random.default_rng(0).standard_exponential((RESAMPLES, prompts))
+
+
+@lru_cache(maxsize=1)
+def _times_drawn(prompts: int) -> np.ndarray:
+    """[RESAMPLES, prompts]: how often each resample holds each prompt."""
+    drawn = np.random.default_rng(0).integers(prompts, size=(RESAMPLES, prompts))
+    drawn += prompts * np.arange(RESAMPLES)[:, None]
+    return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(float)
+
+
 def _studentised_log_ratios(tops: np.ndarray, bottoms: np.ndarray) -> np.ndarray:
     """log(ratio) / its standard error in each resample, for columns that each sum to 1."""
-    count = len(tops)
-    drawn = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
-    drawn += count * np.arange(RESAMPLES)[:, None]
-    times = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)
-    top, bottom, top2, both, bottom2 = (times @ np.column_stack([tops, bottoms, tops**2, tops * bottoms, bottoms**2])).T
+    sums = _times_drawn(len(tops)) @ np.column_stack([tops, bottoms, tops**2, tops * bottoms, bottoms**2])
+    top, bottom, top2, both, bottom2 = sums.T
     with np.errstate(divide="ignore", invalid="ignore"):
         variance = top2 / top**2 - 2 * both / (top * bottom) + bottom2 / bottom**2
         studentised = np.log(top / bottom) / np.sqrt(np.maximum(variance, 0))

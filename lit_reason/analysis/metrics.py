@@ -72,18 +72,16 @@ def write_summary(folder: Path) -> None:
 def summary_text(evaluation: Evaluation) -> str:
     settings = evaluation.settings
     heading = f"{one_line(describe_model(settings))}\n{describe_protocol(settings)}; 95% intervals"
-    return "\n\n".join([heading, *map(table, summary_tables(evaluation))])
+    return "\n\n".join([heading, *map(table, summary_tables(*summarise(evaluation)))])
 
 
-def summary_tables(evaluation: Evaluation) -> list[Table]:
-    overall, sets = summarise(evaluation)
+def summary_tables(overall: Summary, sets: dict[str, Summary]) -> list[Table]:
     named = [*sets.items(), *([("all sets", overall)] if len(sets) > 1 else [])]
     tables = [[["set", "problems", "accuracy", "tokens a problem", "tokens a correct answer", "truncated"]]]
     for name, s in named:
         tokens = [amount(s.tokens_per_problem), amount(s.tokens_per_correct)]
         tables[0].append([name, f"{s.problems:,}", percent(s.accuracy), *tokens, percent(s.truncated)])
-    if evaluation.settings.samples > 1:
-        ks = list(overall.pass_at_k)[1:]
+    if ks := list(overall.pass_at_k)[1:]:
         rows = [[name, *(percent(s.pass_at_k[k]) for k in ks), percent(s.majority_vote)] for name, s in named]
         tables.append([["set", *(f"pass@{k}" for k in ks), "majority vote"], *rows])
     tables += [_parts_table(f"{name}: difficulty", s.by_difficulty) for name, s in sets.items() if s.by_difficulty]

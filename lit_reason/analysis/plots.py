@@ -1,0 +1,209 @@
+"""The report's plots, each as the bytes of a PNG file."""
+
+from __future__ import annotations
+
+import functools
+import io
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, ParamSpec
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from lit_reason.analysis.intervals import Estimate
+from lit_reason.terminal import one_line
+
+if TYPE_CHECKING:
+    from lit_reason.analysis.metrics import Summary
+    from lit_reason.analysis.runs import Run, Series
+    from lit_reason.analysis.scaling import ScalePoint
+    from lit_reason.analysis.traces import LengthBins, Reflection
+
+_STYLE = {
+    "text.parse_math": False,  # a dollar sign in a name is a dollar sign
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titlesize": 11,
+    "axes.formatter.useoffset": False,
+    "grid.alpha": 0.3,
+    "legend.frameon": False,
+}
+_CURVES = {  # title: the columns drawn solid and dashed, and whether they are shares
+    "Reward": (["train/reward"], False),
+    "Accuracy (dashed: validation)": (["train/accuracy", "val/accuracy"], True),
+    "Tokens a problem (dashed: validation)": (["train/tokens_per_problem", "val/tokens_per_problem"], False),
+    "Entropy": (["train/entropy"], False),
+    "Budget in tokens": (["budget/tokens"], False),
+    "Truncated rollouts": (["train/truncated"], True),
+    "Simple share (dashed: Hard)": (["pass_ratio/simple", "pass_ratio/hard"], True),
+    "EMA of the pass ratio": (["pass_ratio/ema"], True),
+    "Seconds a step": (["time/step"], False),
+}
+_Arguments = ParamSpec("_Arguments")
+
+
+def _as_png(draw: Callable[_Arguments, Figure]) -> Callable[_Arguments, bytes]:
+    @functools.wraps(draw)
+    def render(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> bytes:
+        with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # the page's tables spell such names out
+            png = io.BytesIO()
+            draw(*args, **kwargs).savefig(png, format="png", dpi=130)
+        return png.getvalue()
+
+    return render
+
+
+@_as_png
+def tradeoff_plot(summaries: Mapping[str, Mapping[str, Summary]], runs: Sequence[Run]) -> Figure:
+    """A panel for each set and a point for each evaluation; an arrow joins a run's first and last."""
+    sets = list(dict.fromkeys(name for by_set in summaries.values() for name in by_set))
+    figure, panels = _panels(len(sets), list(summaries))
+    for name, panel in zip(sets, panels, strict=True):
+        places = {}
+        for index, (label, by_set) in enumerate(summaries.items()):
+            if name in by_set:
+                tokens, accuracy = by_set[name].tokens_per_problem, by_set[name].accuracy
+                places[label] = (tokens.value, accuracy.value)
+                errors: dict[str, Any] = {"xerr": _errors([tokens]), "yerr": _errors([accuracy])}
+                panel.errorbar(*places[label], **errors, marker=_marker(index), color=f"C{index}", capsize=3)
+        for first, last in (pair for run in runs for pair in pairwise(run.evaluations)):
+            if first in places and last in places:
+                arrow = {"arrowstyle": "->", "color": "0.5", "shrinkA": 6, "shrinkB": 6}
+                panel.annotate("", places[last], places[first], arrowprops=arrow)
+        panel.set(title=_label(name, 40), xlabel="tokens a problem", ylabel="accuracy")
+        panel.set_xlim(0, panel.get_xlim()[1] * 1.05)
+        _as_shares(panel)
+    return figure
+
+
+def has_training_curves(metrics: Mapping[str, Series]) -> bool:
+    return any(columns[0] in metrics for columns, _ in _CURVES.values())
+
+
+@_as_png
+def training_plot(runs: Sequence[Run]) -> Figure:
+    logged = {title: how for title, how in _CURVES.items() if any(set(how[0]) & set(run.metrics) for run in runs)}
+    figure, panels = _panels(len(logged), [run.name for run in runs], height=2.6)
+    for (title, (columns, shares)), panel in zip(logged.items(), panels, strict=True):
+        for index, run in enumerate(runs):
+            for column, dashes in zip(columns, ("-", "--"), strict=False):
+                if column in run.metrics:
+                    _draw_series(panel, run.metrics[column], f"C{index}", dashes, smooth=column.startswith("train/"))
+        panel.set(title=title, xlabel="step")
+        panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+        if shares:
+            _as_shares(panel)
+    return figure
+
+
+@_as_png
+def scaling_plot(curve: Sequence[ScalePoint]) -> Figure:
+    """Accuracy and tokens against N, and against the budget; a column is left out if its setting never varies."""
+    axes: dict[str, tuple[Callable[[ScalePoint], int], Callable[[ScalePoint], str]]] = {
+        "problems a prompt, N": (lambda point: point.problems_per_prompt, lambda point: f"budget {point.budget:,}"),
+        "budget in tokens": (lambda point: point.budget, lambda point: f"N = {point.problems_per_prompt}"),
+    }
+    varied = [title for title, (x, _) in axes.items() if len(set(map(x, curve))) > 1] or list(axes)[:1]
+    models = list(dict.fromkeys(point.model for point in curve))
+    figure = Figure(figsize=(11, 7 + 0.25 * len(models)), layout="constrained")
+    for title, (top, bottom) in zip(varied, figure.subplots(2, len(varied), squeeze=False).T, strict=True):
+        x, other = axes[title]
+        others = list(dict.fromkeys(map(other, curve)))
+        for model, fixed in dict.fromkeys((point.model, other(point)) for point in curve):
+            line = sorted((point for point in curve if (point.model, other(point)) == (model, fixed)), key=x)
+            colour = others.index(fixed) if len(models) == 1 else models.index(model)
+            look = {"color": f"C{colour}", "marker": _marker(others.index(fixed)), "capsize": 3, "elinewidth": 0.6}
+            for panel, found in ((top, [point.accuracy for point in line]), (bottom, [point.tokens for point in line])):
+                panel.errorbar(list(map(x, line)), [each.value for each in found], _errors(found), **look)
+        keys = [_key(f"C{index}" if len(models) == 1 else "0.3", index) for index in range(len(others))]
+        top.legend(keys, others, ncols=min(len(others), 3), loc="lower center", bbox_to_anchor=(0.5, 1))
+        for panel, name in ((top, "accuracy"), (bottom, "tokens a problem")):
+            panel.set(xlabel=title, ylabel=name, xticks=sorted(set(map(x, curve))))
+        bottom.set_ylim(bottom=0)
+        _as_shares(top)
+    lines = [Line2D([], [], color=f"C{index}" if len(models) > 1 else "none") for index in range(len(models))]
+    figure.legend(lines, [_label(model, 110) for model in models], loc="outside lower center")
+    return figure
+
+
+@_as_png
+def length_plot(found: Mapping[str, LengthBins]) -> Figure:
+    ks = sorted({each.k for each in found.values()} - {1})
+    figure, panels = _panels(2 if ks else 1, list(found))
+    for index, each in enumerate(found.values()):
+        look: dict[str, Any] = {"color": f"C{index}", "marker": _marker(index)}
+        panels[0].plot(each.z, each.pass_at_1, **look)
+        if each.k > 1:
+            panels[1].plot(each.z, each.pass_at_k, **look)
+    for panel, title in zip(panels, ["pass@1", ", ".join(f"pass@{k}" for k in ks)], strict=False):
+        panel.set(title=title, xlabel="length, standardised within each problem")
+        _as_shares(panel)
+    return figure
+
+
+@_as_png
+def reflection_plot(found: Mapping[str, Reflection]) -> Figure:
+    figure, (panel,) = _panels(1, list(found))
+    width = 0.8 / len(found)
+    for index, each in enumerate(found.values()):
+        places = np.arange(len(each.per_reply))
+        panel.bar(places - 0.4 + (index + 0.5) * width, list(each.per_reply.values()), width, color=f"C{index}")
+        panel.set_xticks(places, list(each.per_reply))
+    panel.set(ylabel="marker phrases a reply")
+    panel.grid(False, axis="x")
+    return figure
+
+
+def _panels(count: int, labels: Sequence[str], height: float = 3.8) -> tuple[Figure, list[Axes]]:
+    columns = 2 if count == 4 else min(count, 3)
+    rows, legend_rows = math.ceil(count / columns), math.ceil(len(labels) / 2)
+    figure = Figure(figsize=(11, rows * height + 0.25 * legend_rows), layout="constrained")
+    keys = [_key(f"C{index}", index) for index in range(len(labels))]
+    figure.legend(keys, [_label(label, 60) for label in labels], loc="outside lower center", ncols=2)
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def _draw_series(panel: Axes, series: Series, colour: str, dashes: str, smooth: bool) -> None:
+    steps, values = list(series), np.array(list(series.values()))
+    reach = len(values) // 20 if smooth else 0
+    if reach:
+        panel.plot(steps, values, color=colour, alpha=0.25, linewidth=0.8)
+        window = np.ones(2 * reach + 1)
+        values = np.convolve(values, window, "same") / np.convolve(np.ones(len(values)), window, "same")
+    panel.plot(steps, values, dashes, color=colour, marker="." if len(values) <= 12 else None)
+
+
+def _errors(estimates: Sequence[Estimate]) -> np.ndarray:
+    """Bar lengths below and above. An unbounded interval gets no bar."""
+    lengths = np.array([[each.value - each.low, each.high - each.value] for each in estimates])
+    return np.where(np.isfinite(lengths).all(axis=1), lengths.clip(0).T, np.nan)
+
+
+def _as_shares(panel: Axes) -> None:
+    low, high = panel.get_ylim()
+    panel.set_ylim(max(low, -0.02), min(high, 1.02))
+    panel.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _key(colour: str, index: int) -> Line2D:
+    return Line2D([], [], color=colour, marker=_marker(index), linestyle="none")
+
+
+def _marker(index: int) -> str:
+    return "os^DvPX"[index % 7]  # seven against ten colours: no pair repeats before the seventieth
+
+
+def _label(text: str, width: int) -> str:
+    """Shortened at the start, since paths differ at their ends. Matplotlib hides labels that begin with `_`."""
+    line = one_line(text)
+    return " " + (line if len(line) <= width else "..." + line[3 - width :])

@@ -1,0 +1,83 @@
+"""What the replies look like: how length goes with being right, and how often the model checks itself."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lit_reason.analysis.scores import pass_at_k
+from lit_reason.records import EvalSample
+
+LENGTH_BINS = 16
+
+# DeepCompress had a model judge reflection. Counting phrases is a proxy for that, and knows only English.
+REFLECTION_MARKERS = {
+    "wait": r"wait(?=\s*[,.!?:;—–…-])|(?<=but )wait|hold on",
+    "hmm": r"hmm+",
+    "alternatively": r"alternatively|another (?:way|approach|method)|different (?:way|approach|method)",
+    "check": r"(?:double[- ]?|re-?)check\w*|let(?: me|['’]s| us) (?:just )?(?:check|verify|confirm|make sure)",
+    "rethink": r"re-?(?:think|consider|examine|calculate|compute|evaluate)|think again|start over|go back",
+    "mistake": r"made an? (?:mistake|error)|(?:can['’]t|cannot) be right|(?:doesn['’]t|does not) seem right",
+}
+_MARKER = re.compile(r"\b(?:" + "|".join(f"(?P<{name}>{how})" for name, how in REFLECTION_MARKERS.items()) + r")\b")
+
+
+@dataclass(frozen=True)
+class LengthBins:
+    """Lists with a mean over the problems for each bin, the shortest bin first."""
+
+    k: int
+    z: list[float]  # length, standardised within its problem
+    pass_at_1: list[float]
+    pass_at_k: list[float]
+
+
+@dataclass(frozen=True)
+class Reflection:
+    """Marker phrases for each reply, and how dense they are."""
+
+    per_reply: dict[str, float]
+    per_1000_tokens: float
+    replies_with_any: float
+    per_correct_reply: float | None
+    per_wrong_reply: float | None
+
+
+def length_bins(problems: Sequence[Sequence[EvalSample]]) -> LengthBins | None:
+    """Sort each problem's samples by length and cut them into equal bins. None if a problem has only one sample.
+
+    Every bin holds every problem, so a trend cannot come from hard problems being long. pass@k needs k samples of a
+    problem in a bin: under 32 samples there are fewer than 16 bins, so that k is still 2.
+    """
+    fewest = min(map(len, problems))
+    if fewest < 2:
+        return None
+    count = min(LENGTH_BINS, max(fewest // 2, 2))
+    k, found = fewest // count, []
+    for samples in problems:
+        ordered = sorted(samples, key=lambda row: row.segment_tokens)
+        lengths, correct = np.array([row.segment_tokens for row in ordered]), np.array([row.correct for row in ordered])
+        z = (lengths - lengths.mean()) / lengths.std() if np.ptp(lengths) else np.zeros(len(lengths))
+        bins = zip(np.array_split(z, count), np.array_split(correct, count), strict=True)
+        found.append([(own.mean(), right.mean(), pass_at_k(len(right), right.sum(), k)) for own, right in bins])
+    return LengthBins(k, *np.mean(found, axis=0).T.tolist())
+
+
+def count_markers(text: str) -> Counter[str]:
+    return Counter(str(found.lastgroup) for found in _MARKER.finditer(text.lower()))
+
+
+def reflection(rows: Sequence[EvalSample]) -> Reflection:
+    found = [count_markers(row.response) for row in rows]
+    totals, correct = np.array([each.total() for each in found]), np.array([row.correct for row in rows])
+    return Reflection(
+        per_reply={name: sum(each[name] for each in found) / len(rows) for name in REFLECTION_MARKERS},
+        per_1000_tokens=float(1000 * totals.sum() / max(sum(row.segment_tokens for row in rows), 1)),
+        replies_with_any=float((totals > 0).mean()),
+        per_correct_reply=float(totals[correct].mean()) if correct.any() else None,
+        per_wrong_reply=None if correct.all() else float(totals[~correct].mean()),
+    )

@@ -1,0 +1,85 @@
+"""Whether paired results show fewer tokens at an accuracy within the margin."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+
+from lit_reason.analysis.intervals import MIN_PROMPTS, WORST_CASE_TAIL, Bootstrap, Estimate
+from lit_reason.analysis.pairing import Pairs
+from lit_reason.analysis.wording import counted
+from lit_reason.errors import require
+
+DEFAULT_MARGIN = 0.02
+_POWER = (1.96 + 0.84) ** 2  # a 95% interval clears a limit four times in five when variance * this < distance ** 2
+_UNSEEN = -math.log(WORST_CASE_TAIL)  # n prompts without a loss rule out a rate of this / n
+
+
+class Outcome(Enum):
+    """The values are exit codes."""
+
+    SHOWN = 0
+    WORSE = 3
+    INCONCLUSIVE = 4
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    reasons: list[str]
+    accuracy_change: Estimate  # tuned - base
+    token_ratio: Estimate  # tuned / base
+    problems_needed: int | None = None
+
+
+def check_margin(margin: float) -> None:
+    require(0 <= margin < 1, f"the margin is {margin:g}, but must be a share from 0 to below 1: 0.02 is two points")
+
+
+def judge(pairs: Pairs, margin: float) -> Verdict:
+    """Shown needs both claims to be shown, so their errors do not add up."""
+    check_margin(margin)
+    bootstrap = pairs.bootstrap()
+    accuracy = bootstrap.share_change(pairs.accuracy_change)
+    tokens = bootstrap.ratio(pairs.tuned.tokens, pairs.base.tokens)
+    allowed = f"the margin of {100 * margin:g} point{'' if margin == 0.01 else 's'}"
+
+    faults = [f"Accuracy fell by more than {allowed}."] if accuracy.high < -margin else []
+    faults += ["It spends more tokens."] if tokens.low > 1 else []
+    if faults:
+        return Verdict(Outcome.WORSE, faults, accuracy, tokens)
+
+    lowest = min(accuracy.low, bootstrap.worst_share_change(pairs.accuracy_change))
+    saves, holds = tokens.high < 1, lowest > -margin
+    reasons = ["It spends fewer tokens." if saves else "A saving in tokens is not shown."]
+    if holds:
+        reasons.append(f"Accuracy is within {allowed}.")
+    elif accuracy.low <= -margin:
+        reasons.append(f"Accuracy is not shown to be within {allowed}: it may be {-100 * accuracy.low:z.1f} lower.")
+    else:
+        doubt = f"so few problems can miss a rare failure, which could make it {-100 * lowest:.1f} lower"
+        reasons.append(f"Accuracy is not shown to be within {allowed}: {doubt}.")
+    if saves and holds:
+        return Verdict(Outcome.SHOWN, reasons, accuracy, tokens)
+    needed, advice = _problems_needed(pairs, bootstrap, accuracy.value, tokens.value, margin)
+    return Verdict(Outcome.INCONCLUSIVE, [*reasons, advice], accuracy, tokens, needed)
+
+
+def _problems_needed(
+    pairs: Pairs, bootstrap: Bootstrap, accuracy_change: float, token_ratio: float, margin: float
+) -> tuple[int | None, str]:
+    if not token_ratio < 1:
+        return None, "No saving was measured, so more problems are unlikely to show one."
+    room, premise = accuracy_change + margin, "the measured changes hold"
+    if room < margin / 4 or room <= 0:  # so near the margin, the number would be huge and mean nothing
+        room, premise = margin, "accuracy is in truth unchanged"
+    if not room:
+        return None, "With no margin only a rise in accuracy can be shown: allow a margin."
+    prompts = bootstrap.prompts
+    for_accuracy = _POWER * prompts * bootstrap.variance(pairs.accuracy_change) / room**2 + _UNSEEN / room
+    for_tokens = _POWER * prompts * bootstrap.variance(pairs.tuned.tokens, pairs.base.tokens) / (1 - token_ratio) ** 2
+    needed = math.ceil(max(for_accuracy, for_tokens, MIN_PROMPTS, 1.2 * prompts) * len(pairs) / prompts)
+    unit = 10 ** max(len(str(needed)) - 2, 0)
+    needed = math.ceil(needed / unit) * unit
+    return needed, f"About {counted(needed, 'problem')} are needed, not {len(pairs):,}, if {premise}."

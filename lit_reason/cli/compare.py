@@ -1,0 +1,51 @@
+"""`lit-reason compare`."""
+
+import sys
+
+from lit_reason.analysis import comparison
+from lit_reason.analysis.evaluation import read_evaluation, read_first_and_last, skipped_note
+from lit_reason.analysis.verdict import DEFAULT_MARGIN, Outcome, check_margin
+from lit_reason.cli.parsing import call_with_flags
+from lit_reason.errors import require
+
+
+def compare(
+    runs: list[str],
+    *,
+    margin: float = DEFAULT_MARGIN,
+    input_price: float | None = None,
+    output_price: float | None = None,
+    worse: int = 10,
+) -> None:
+    """Say whether TUNED spends fewer tokens than BASE at an accuracy within the margin.
+
+    Exits with 0 if that is shown, 3 if TUNED is shown to be worse, 4 if it is inconclusive, and 2 on bad input.
+
+    Args:
+        runs: BASE and TUNED, each a run folder or an eval/step-* folder. One run folder alone stands for its first
+            and last evaluations.
+        margin: The loss of accuracy that you accept, as a share: 0.02 is two points.
+        input_price: The price of a million prompt tokens, to show the cost of 1,000 correct answers.
+        output_price: The price of a million sampled tokens.
+        worse: How many of the problems that got worse to list.
+    """
+    require(len(runs) <= 2, f"{len(runs)} folders were given: give BASE and TUNED, or one run folder")
+    check_margin(margin)
+    require(worse >= 0, f"--worse is {worse}: give 0 or more")
+    require((input_price is None) == (output_price is None), "give both --input_price and --output_price")
+    prices = None if input_price is None or output_price is None else comparison.Prices(input_price, output_price)
+    base, tuned = map(read_evaluation, runs) if len(runs) == 2 else read_first_and_last(runs[0])
+    require(
+        not base.folder.samefile(tuned.folder),
+        f"both sides are {base.folder}: give two evaluations, or a run that has finished two",
+    )
+    result = comparison.compare(base, tuned, margin)
+    for path, latest in zip(runs, (base, tuned)[-len(runs) :], strict=True):
+        result.notes.extend(skipped_note(path, latest))
+    print(comparison.comparison_text(result, prices, worse))
+    if result.verdict.outcome is not Outcome.SHOWN:
+        sys.exit(result.verdict.outcome.value)
+
+
+def run(argv: list[str]) -> None:
+    call_with_flags(compare, argv)
