@@ -1,12 +1,119 @@
 """Lenient reading: the answer of a reply that was not written for our format."""
 
 import re
+from itertools import pairwise
 
-from lit_reason.grading.markers import Marker
+from lit_reason.grading.markers import Marker, find_boxes
+
+_TAIL = 3000  # characters at the end of a reply in which a closing sentence is looked for
+_LINE = 400  # characters after "the answer is"
+_SPECIAL_TOKENS = re.compile(r"(?:\s{0,4}(?:<[|｜][^<>]{1,30}[|｜]>(?:user|assistant)?|</s>|</answer>)){1,4}\s*\Z")
+_STATEMENT = re.compile(
+    r"(?i:(?P<final>final )?answer(?: ?\d{1,4}(?=\*{0,2}:))?(?:\*{0,2}:| (?:is|should be|would be|must be)\b:?))"
+    r"|^A:|^####(?= ?[-$\d])|<answer>",
+    re.MULTILINE,
+)
+_NUMBER = r"(?:\d{1,3}(?:(?:,|,\\!|\{,\}| )\d{3}){1,9}(?!\d)|\d{1,99}(?:,\d\d(?![\d,]))?)(?:\.\d{1,99})?|\.\d{1,99}"
+_VALUE = re.compile(
+    r"\$\$[^$]{1,400}\$\$|\\\[(?s:.{1,400}?)\\\]|\\\(.{1,400}?\\\)"
+    r"|(?<![\\\d])\$(?!\d[\d,.]{0,20}(?: [a-z]{2}|[.,] | [-+*=/x] \$))(?:\\\$|[^$\n]){1,400}\$(?!\d)"
+    r"|-?\\[dt]?frac\{[^{}]{1,40}\}\{[^{}]{1,40}\}"
+    rf"|(?<![\w.^/])(?:-(?<![)}}]-))?(?:\\?\$)?(?:{_NUMBER})"
+    r"(?:[eE][+-]?\d{1,3}| ?(?:[x×*]|\\times) ?10\^\{?-?\d{1,3}\}?|(?:[/:^]| \d{1,3}/)\d{1,9}|[√π]\d{0,9})?(?![A-Z]\w|\d)"
+)
+_UNIT_AFTER = re.compile(r" ?(?:\\?%|(?:percent|pct|thousand|million|billion|[cmk]m|kg)\b(?![/²³^]))")
+_JOINER = re.compile(r" ?(?:,|,? ?(?:and|or)) ?")
+_OPERATOR = re.compile(r" ?[-+*/×^] ?")
+_BETWEEN_BOXES = re.compile(r"(?i)\.\s|\n\n|\b(?:wait|actually|but|so|thus|then|therefore|hence|gives?)\b")
 
 
-def lenient_answer(text: str, box: Marker | None) -> str | None:
-    if box:
-        return box.content
-    found = re.findall(r"(?i)answer(?: is|:) ?(.{1,200})", text)
-    return found[-1].strip(" .") if found else None
+def lenient_answer(text: str, *, thinking: bool = False) -> str | None:
+    """A stated answer, else the last value of a finished reply. In an unfinished think block only a box counts."""
+    if thinking:
+        return _boxed(text, find_boxes(text, 0, len(text)))
+    text = text[:-200] + _SPECIAL_TOKENS.sub("", text[-200:]).rstrip()
+    if answer := stated_answer(text):
+        return answer
+    tail = text[-_TAIL:].strip()
+    if not tail or re.search(r"\\boxed\s*\{[^}]*\Z", tail[-_LINE:]):
+        return None
+    if "\n" not in tail and len(tail) <= _LINE and _is_bare(tail):
+        return tail
+    values = _values(tail)
+    if not values:
+        return None
+    start, end = values[-1]
+    ends_in_value = end == len(tail) and tail[-1] in "$)]"
+    short_remark = len(tail) <= 80 and "\n" not in tail and re.fullmatch(r"\S{0,4}", tail[end:])
+    return tail[start:end] if re.search(r"[.!。][*\"')$]{0,3}\Z", tail) or ends_in_value or short_remark else None
+
+
+def stated_answer(text: str) -> str | None:
+    """The last box, or boxes in a row. Else, or if a "final answer" comes later, what the answer is said to be."""
+    boxes = find_boxes(text, 0, len(text))
+    statements = list(_STATEMENT.finditer(text, boxes[-1].end if boxes else 0))
+    for statement in reversed(statements[-8:]):
+        if boxes and not statement["final"]:
+            continue
+        if answer := _said(text[statement.end() : statement.end() + _LINE], values_only=bool(boxes)):
+            return answer
+    return _boxed(text, boxes)
+
+
+def _boxed(text: str, boxes: list[Marker]) -> str | None:
+    """Boxes in one sentence are one list: the parts of an answer, or a hedge that matches no single gold."""
+    contents = [box.content for box in boxes[-1:]]
+    for later, earlier in pairwise(reversed(boxes[-50:])):
+        gap = text[earlier.end : later.start]
+        joined = re.search(r"\b(?:and|or)\b|[,;]", gap) or not re.search(r"[\w=]", re.sub(r"\\[a-z]+", "", gap))
+        if len(gap) > 70 or not joined or _BETWEEN_BOXES.search(gap):
+            break
+        if earlier.content not in contents:
+            contents.insert(0, earlier.content)
+    return ", ".join(contents) or None
+
+
+def _said(text: str, *, values_only: bool) -> str | None:
+    """The answer in the sentence that follows "the answer is"."""
+    text = text.lstrip(" \t\r\n*:")
+    if "\\boxed" in text:  # it never closed
+        return None
+    display = _VALUE.match(text) if text.startswith(("$$", "\\[")) else None
+    sentence = display[0] if display else re.split(r"(?<![ap]\.m)\.(?:\s|\Z)|\n|</answer>", text)[0].strip(" *\r")
+    if _is_bare(sentence) and not values_only:
+        return sentence or None
+    if choice := re.match(r"(?:\([A-Z]\)|[A-Z][).:] |(?:[Yy]es|[Nn]o)(?=,))", sentence):
+        return sentence if choice[0][-1] in ") " else choice[0]
+    if re.search(r"\bnot\b|n't\b|\?", sentence):
+        return None
+    if values := _values(sentence):
+        # "is 5 because 2 + 3 ..." puts the value first; "The sum of 2 and 3 is 5" puts it last.
+        start, end = values[0] if values[0][0] <= len("approximately ") else values[-1]
+        verb = [span for span in values if sentence[: span[0]].endswith((" is ", "= "))]
+        if verb and values[0][0] > 0:
+            start, end = verb[-1]
+        return sentence[start:end]
+    return sentence if len(sentence.split()) <= 3 and not values_only else None
+
+
+def _is_bare(text: str) -> bool:
+    """Whether the text is an answer and nothing else: maths without words, or a single word."""
+    if re.fullmatch(r"[^\W\d]+\.?", text):
+        return True
+    text = re.sub(
+        r"\\(?:text[a-z]*|mathrm|mbox|begin|end) ?\{[^{}]*\}|\\[a-zA-Z]+|\b(?:and|or|sqrt|sin|cos|log)\b", "", text
+    )
+    return not re.search(r"[^\W\d]{3}|\b(?:is|so|we|of|it)\b", text)
+
+
+def _values(text: str) -> list[tuple[int, int]]:
+    """Where the numbers and formulas are. `3 or 4` and `3 + 4` are one value, so neither passes for 4."""
+    spans: list[tuple[int, int]] = []
+    for found in _VALUE.finditer(text):
+        start, end = found.span()
+        if unit := _UNIT_AFTER.match(text, end):
+            end = unit.end()
+        if spans and any(pattern.fullmatch(text, spans[-1][1], start) for pattern in (_JOINER, _OPERATOR)):
+            start = spans.pop()[0]
+        spans.append((start, end))
+    return spans

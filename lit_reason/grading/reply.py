@@ -52,9 +52,11 @@ def read_reply(text: str, problem_count: int, *, in_think: bool = False, lenient
         spans = find_segments(text, markers, answered, problem_count, in_think)
     answers = [box.marker.content if box else None for box in chosen]
     if lenient:
+        tags = [marker for marker in markers if marker.kind in ("think", "end_think")]
+        thinking = tags[-1].kind == "think" if tags else in_think
         for index, (box, span) in enumerate(zip(chosen, spans, strict=True)):
-            if span and not (box and box.labelled) and (problem_count == 1 or not box):
-                answers[index] = lenient_answer(text[span[0] : span[1]], box.marker if box else None)
+            if span and not (box and (box.labelled or problem_count > 1)):
+                answers[index] = lenient_answer(text[span[0] : span[1]], thinking=thinking)
     return Reading(tuple(answers), tuple(spans), _well_formed(text, chosen))
 
 

@@ -1,0 +1,42 @@
+"""Multiple choice: the options of a question, and the letter that an answer picks."""
+
+import re
+from functools import lru_cache
+from string import ascii_uppercase
+
+from lit_reason.grading.spelling import TEXT, respell, trim
+
+_OPTION_STYLES = (
+    re.compile(r"^[ \t]*\(?([A-Z])[).:][ \t]", re.MULTILINE),
+    re.compile(r"(?:\\(?:text|math)[a-z]{0,2} ?\{ ?|(?<!\w))\(([A-Z])\)(?: ?\})?"),
+)
+_PICK = re.compile(r"(?i:(?:option|choice|answer):? )?(?:\( ?([A-Za-z]) ?\)[.:]?|([A-Za-z])(?:[).:](?= |$)|$)) ?(.*)")
+_MAX_OPTION_CHARACTERS = 1000
+
+
+@lru_cache(maxsize=1024)
+def options_of(question: str) -> dict[str, str]:
+    """Each option's respelled text by its letter, from `(A) ...` lines or from a run of `(A) ... (B) ...`."""
+    for style in _OPTION_STYLES:
+        marks: list[re.Match[str]] = []
+        for mark in style.finditer(question):
+            if mark[1] == "A":
+                marks = [mark]
+            elif marks and len(marks) < len(ascii_uppercase) and mark[1] == ascii_uppercase[len(marks)]:
+                marks.append(mark)
+        if len(marks) > 1:
+            ends = [*(mark.start() for mark in marks[1:]), len(question)]
+            texts = (question[mark.end() : end].strip().split("\n\n")[0] for mark, end in zip(marks, ends, strict=True))
+            return {mark[1]: respell(text[:_MAX_OPTION_CHARACTERS]) for mark, text in zip(marks, texts, strict=True)}
+    return {}
+
+
+def read_pick(text: str) -> tuple[str, str] | None:
+    """The capital letter and the rest of `B`, `(b)`, `B. Paris` or `Option B`."""
+    found = _PICK.fullmatch(re.sub(f"[ {TEXT}]+", " ", text))
+    return ((found[1] or found[2]).upper(), trim(found[3])) if found else None
+
+
+def names_another_choice(rest: str) -> bool:
+    """Whether the words after a picked letter hedge with a second one."""
+    return bool(re.search(r"\( ?[A-Za-z] ?\)|(?<![\w\\])[A-J](?![\w])|^(?:or|and|[,;/])|\bnot\b", rest))

@@ -1,0 +1,276 @@
+"""Whether an answer says what the gold says: take both apart in step, down to single values."""
+
+import re
+from functools import lru_cache
+
+from lit_reason.grading import structure
+from lit_reason.grading.choices import names_another_choice, options_of, read_pick
+from lit_reason.grading.normalise import MAX_ANSWER_CHARACTERS
+from lit_reason.grading.prose import stated_answer
+from lit_reason.grading.scalars import Algebra, Context, same_scalar
+from lit_reason.grading.spelling import TEXT, compact, respell, trim
+from lit_reason.grading.structure import name_of, peel, sequence, sides, split
+from lit_reason.grading.words import as_words, variables
+
+_MAX_MEMBERS = 200
+_MAX_DEPTH = 30
+_FILLER = re.compile(r"^(?:(?i:only|approximately|about|exactly)\b|\\approx|=)")
+_DOMAIN = r"(?:[a-zA-Z] ?, ?)*[a-zA-Z] ?\\in ?(?:\\mathbb ?\{?[ZRN]\}?|[ZRN])(?:\^\{?[+*]\}?)?"
+# `, k \in Z` or `for some integer t`: says what a letter is, and adds no value.
+_QUANTIFIER = re.compile(
+    rf"(?<=\S)[ ,;{TEXT}]+(?:\( ?{_DOMAIN} ?\)|(?<![= ] ){_DOMAIN}|\\forall[^\d=<>]*"
+    rf"|(?:for (?:all|any|some|every|each)|where)\b(?!.*\b(?:odd|even|prime|not|or)\b)[^\d=<>]*)$"
+)
+_ORDERED = re.compile(
+    r"(?i)in (?:that|this|increasing|decreasing|ascending|descending|alphabetical) order|\bsort\b"
+    r"|from (?:the )?(?:least|smallest|lowest|greatest|largest|highest) to"
+)
+_REGION = re.compile(r"[<>]|\\(?:[lgn]e|cup|cap|setminus|mathbb|infty)(?![a-zA-Z])|\\\{.*[|:]")
+_ALL_REALS = re.compile(r"(?i)all real numbers|all reals")
+
+
+def equivalent(answer: str, gold: str, question: str, algebra: Algebra) -> bool:
+    """The verdict on one answer. `algebra` is asked only when the exact stages cannot tell."""
+    wanted = read_gold(gold)
+    if len(answer) > MAX_ANSWER_CHARACTERS or len(wanted) > MAX_ANSWER_CHARACTERS:
+        return answer.strip() == gold.strip()
+    given = respell(answer)
+    if not given or not wanted:
+        return False
+    if compact(given) == compact(wanted) and "," not in given:
+        return True
+    if max(_depth(given), _depth(wanted)) > _MAX_DEPTH:
+        return False
+    context = Context(question, algebra)
+    if (verdict := _same_choice(given, wanted, context)) is not None:
+        return verdict
+    # Competition keys give other forms of one answer after a capital OR.
+    return any(_same(_bare(given), _bare(form), context) for form in [wanted, *split(wanted, r"\bOR\b")])
+
+
+@lru_cache(maxsize=8192)
+def read_gold(gold: str) -> str:
+    """The respelled gold. One that is a worked solution stands for the answer that it boxes or states."""
+    if re.search(r"\\boxed|\\fbox|#### |(?i:final answer is)", gold):
+        gold = stated_answer(gold) or gold
+    return gold if len(gold) > MAX_ANSWER_CHARACTERS else respell(gold)
+
+
+def _depth(text: str) -> int:
+    depth = deepest = 0
+    for bracket in re.findall(r"[(\[{}\])]", text):
+        depth += 1 if bracket in "([{" else -1
+        deepest = max(deepest, depth)
+    return deepest
+
+
+def _bare(text: str) -> str:
+    text = _ALL_REALS.sub(r"\\mathbb{R}", text) if _ALL_REALS.fullmatch(text) else text
+    return trim(_FILLER.sub("", _QUANTIFIER.sub("", text))) or text
+
+
+def _same_choice(answer: str, gold: str, context: Context) -> bool | None:
+    """None unless the gold is an option's letter, or the answer picks a listed option."""
+    picked, wanted = read_pick(answer), read_pick(gold)
+    if not (picked or wanted):
+        return None
+    options = options_of(context.question)
+    if picked and options and picked[0] not in options:
+        picked = None
+    if wanted and (wanted[0] in options or (not wanted[1] and gold != gold.lower())):
+        letter = wanted[0]
+    elif picked and options:
+        letter = picked[0]
+        if not _same(options[letter], gold, context):
+            return False
+    else:
+        return None
+    if picked and not picked[1]:
+        return picked[0] == letter
+    if not options:
+        return picked[0] == letter and not names_another_choice(picked[1]) if picked else None
+    if letter not in options or (picked and picked[0] != letter):
+        return False
+    said = picked[1] if picked else answer
+    # Options may be equal in value and differ in form, so the same spelling settles it.
+    if spelled := [key for key, option in options.items() if compact(option) == compact(said)]:
+        return spelled == [letter] or bool(picked and letter in spelled)
+    rivals = (option for key, option in options.items() if key != letter and not picked)
+    return _same(said, options[letter], context) and not any(_same(said, rival, context) for rival in rivals)
+
+
+def _same(answer: str, gold: str, context: Context) -> bool:
+    answer, gold = peel(answer), peel(gold)
+    if not answer or not gold:
+        return False
+    if answer == gold or (as_words(answer) and as_words(answer) == as_words(gold)):
+        return True
+    given, wanted = structure.items(answer), structure.items(gold)
+    if max(len(given), len(wanted)) > _MAX_MEMBERS:
+        return compact(answer) == compact(gold)
+    if len(given) == len(wanted) == 1:
+        if _same_member(peel(given[0]), peel(wanted[0]), context):
+            return True
+    elif _same_with_commas(answer, gold) or (
+        not _joined_otherwise(answer, gold) and _same_list(given, wanted, context)
+    ):
+        return True
+    regions = all(_REGION.search(text) or sequence(sides(text)[-1]) for text in (answer, gold))
+    plain_pairs = sequence(answer) and sequence(gold)
+    return bool(regions and _REGION.search(answer + gold) and not plain_pairs) and context.algebra.same_region(
+        answer, gold
+    )
+
+
+def _same_with_commas(answer: str, gold: str) -> bool:
+    """A decimal comma (`1,25` and `1.25`), or a gold list that looks like one number (`100,200`)."""
+    if compact(answer) == compact(gold):
+        return True
+    pair = sorted((answer, gold))
+    return bool(re.fullmatch(r"-?\d+,\d{2,}", pair[0])) and pair[0].replace(",", ".") == pair[1]
+
+
+def _joined_otherwise(answer: str, gold: str) -> bool:
+    """`x > 1 or x < 3` is not `x > 1 and x < 3`."""
+    return bool(re.search(structure.INEQUALITY, gold)) and (" or " in answer) != (" or " in gold)
+
+
+def _same_list(given: list[str], wanted: list[str], context: Context) -> bool:
+    given, wanted = structure.as_solutions(given), structure.as_solutions(wanted)
+    ordered = bool(_ORDERED.search(context.question))
+    if len(given) == 1 or len(wanted) == 1:
+        # A tuple against its entries. Two values that the question calls "all" are no pair and no interval.
+        single = given[0] if len(given) == 1 else wanted[0]
+        brackets, entries = sequence(sides(single)[-1]) or ("", [])
+        listed = re.search(r"(?i)\ball\b", context.question) and not all(map(name_of, wanted))
+        if brackets != "()" and len(entries) < 3 or (len(given) == 1 and len(entries) == 2 and listed):
+            return False
+        entries = structure.as_assignments(single) or entries
+        given, wanted = (entries, wanted) if len(given) == 1 else (given, entries)
+        ordered = True
+    if len(given) != len(wanted):
+        return False
+    names = [name_of(member) for member in wanted]
+    if all(names) and all(map(name_of, given)) and set(map(name_of, given)) == set(names):
+        ordered = False
+    elif all(names) and len({re.sub(r"_\{[1-4]\}", "", name or "") for name in names}) > 1:
+        ordered = True  # `x=1, y=2` against `1, 2`; the roots `x_1, x_2` have no order
+    if ordered:
+        return _pairwise(given, wanted, context)
+    return _matched(given, wanted, context)
+
+
+def _pairwise(given: list[str], wanted: list[str], context: Context) -> bool:
+    return len(given) == len(wanted) and all(_same(*pair, context) for pair in zip(given, wanted, strict=True))
+
+
+def _matched(given: list[str], wanted: list[str], context: Context) -> bool:
+    """Whether the members pair off in some order. Equal spellings go first, so they never need algebra."""
+    left, unmatched = [compact(member) for member in given], []
+    given = list(given)
+    for member in wanted:
+        if compact(member) in left:
+            index = left.index(compact(member))
+            del left[index], given[index]
+        else:
+            unmatched.append(member)
+    for member in unmatched:
+        match = next((other for other in given if _same(other, member, context)), None)
+        if match is None:
+            return False
+        given.remove(match)
+    return not given
+
+
+def _same_member(answer: str, gold: str, context: Context) -> bool:
+    if compact(answer) == compact(gold):
+        return True
+    if len(sides(answer)) > 1 or len(sides(gold)) > 1:
+        return _same_statement(answer, gold, context)
+    if structure.inequality(answer) or structure.inequality(gold):
+        return _same_inequality(answer, gold, context)
+    if len(parts := split(gold, r"\\cup")) > 1 or len(split(answer, r"\\cup")) > 1:
+        return len(parts) == len(split(answer, r"\\cup")) and _matched(split(answer, r"\\cup"), parts, context)
+    given, wanted = structure.matrix(answer), structure.matrix(gold)
+    if given and wanted:
+        return len(given) == len(wanted) and all(_pairwise(*rows, context) for rows in zip(given, wanted, strict=True))
+    first, second = sequence(answer) or _vector(given), sequence(gold) or _vector(wanted)
+    if first and second:
+        vectors = (given or wanted or len(first[1]) > 2) and {first[0], second[0]} <= {"()", "[]"}
+        return bool(first[0] == second[0] or vectors) and _pairwise(first[1], second[1], context)
+    if sequence(answer) or sequence(gold):
+        return False
+    return same_scalar(answer, gold, context)
+
+
+def _vector(rows: list[list[str]] | None) -> tuple[str, list[str]] | None:
+    if rows and (len(rows) == 1 or all(len(row) == 1 for row in rows)):
+        return "()", [entry for row in rows for entry in row]
+    return None
+
+
+def _same_inequality(answer: str, gold: str, context: Context) -> bool:
+    given, wanted = structure.inequality(answer), structure.inequality(gold)
+    if given and wanted:
+        if given[1] != wanted[1]:
+            return False
+        if _pairwise(given[0], wanted[0], context):
+            return True
+        first, second = (given[0][0], given[0][-1]), (wanted[0][0], wanted[0][-1])
+        return len(given[1]) == 1 and context.algebra.same_relation(first, second, directed=given[1] != [r"\ne"])
+    solved = structure.as_interval(answer if given else gold)
+    return solved is not None and (_same(solved[1], gold, context) if given else _same(answer, solved[1], context))
+
+
+def _same_statement(answer: str, gold: str, context: Context) -> bool:
+    """At least one side has an equals sign."""
+    for text in (answer, gold):
+        exact, *rounded = split(text, r"\\approx")
+        if rounded and not structure.is_name(exact):
+            if text is answer:  # its exact form counts; a second value would be a second guess
+                return _same(exact, gold, context)
+            return any(_same(answer, form, context) for form in (exact, rounded[-1]))
+    given, wanted = sides(answer), sides(gold)
+    if len(wanted) == 1:
+        return _states_value(given, context.question) and _same(given[-1], gold, context)
+    if len(given) == 1:
+        return _states_value(wanted, context.question) and _same(answer, wanted[-1], context)
+    if _states_value(given, "") and _states_value(wanted, ""):
+        entries = structure.as_assignments(answer), structure.as_assignments(gold)
+        if entries[0] and entries[1]:
+            return _same_list(entries[0], entries[1], context)
+        value = _in_terms_of(name_of(answer), given[-1], name_of(gold))
+        if value is not None and _same(value, wanted[-1], context):
+            return True
+    if not (variables(answer) or "\\" in answer) or any(map(sequence, (given[-1], wanted[-1]))):
+        return False
+    return context.algebra.same_relation((given[0], given[-1]), (wanted[0], wanted[-1]), directed=False)
+
+
+def _states_value(parts: list[str], question: str) -> bool:
+    """Whether the last side is the point: `x = 3`, `2^3 = 8` and `m + n = 7`, but not `2x + y = 1`."""
+    left = compact(parts[0])
+    if len(parts) > 2 or structure.is_name(left) or re.match(r"\\(?:lim|int|sum|prod|max|min|det)", left):
+        return True
+    if variables(parts[-1]) or re.search(r"\\(?:theta|alpha|beta|phi)", parts[-1]):
+        return False
+    return not variables(left) or bool(re.search(rf"(?<![\w+-]){re.escape(left)}(?![\w=+^-])", _maths_of(question)))
+
+
+def _maths_of(question: str) -> str:
+    return " ".join(compact(respell(span)) for span in re.findall(r"\$([^$]{1,80})\$", question))
+
+
+def _in_terms_of(name: str | None, value: str, gold_name: str | None) -> str | None:
+    """The answer's value with the gold's argument for its own, or None if the two name different things."""
+    if not name or not gold_name or name == gold_name:
+        return value
+    call, gold_call = (re.fullmatch(r"(.+)(?:\(([a-zA-Z])\)|_\{([a-z])\})", text) for text in (name, gold_name))
+    if call and gold_call and call[1] == gold_call[1]:
+        own, other = call[2] or call[3], gold_call[2] or gold_call[3]
+        if other != own and other in variables(value):
+            return None
+        return re.sub(r"\\[a-zA-Z]+|[a-zA-Z]", lambda found: other if found[0] == own else found[0], value)
+    heads = {call[1] if call else name, gold_call[1] if gold_call else gold_name}
+    same_thing = len({head.lower() for head in heads}) == 1 or ("y" in heads and bool(call) != bool(gold_call))
+    return value if same_thing else None

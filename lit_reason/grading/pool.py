@@ -1,0 +1,85 @@
+"""Worker processes for the symbolic stage: started when needed, killed at a limit, and replaced."""
+
+import contextlib
+import json
+import os
+import selectors
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from lit_reason.errors import UserError
+
+Case = tuple[str, str, str]  # answer, gold, question
+
+_START_SECONDS = 300
+_WALL_FACTOR = 10  # a worker limits its own processor time; this ends one that hangs without using any
+
+
+class WorkerPool:
+    """Each worker belongs to one thread of the pool, because Linux ends it with the thread that started it.
+
+    Workers are fresh interpreters, never forks: they inherit no threads, no torch and no `__main__`.
+    """
+
+    def __init__(self, workers: int, timeout_seconds: float, memory_mb: int) -> None:
+        self.owner = os.getpid()
+        self._limits = (timeout_seconds, memory_mb)
+        self._threads = ThreadPoolExecutor(workers, thread_name_prefix="grader")
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+
+    def compare(self, cases: Sequence[Case]) -> list[bool | None]:
+        """A verdict for each case, or None where its worker met a limit."""
+        return list(self._threads.map(self._compare, cases))
+
+    def close(self) -> None:
+        if os.getpid() != self.owner:
+            return
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for thread in list(self._processes):
+            self._stop(thread)
+
+    def _compare(self, case: Case) -> bool | None:
+        thread = threading.get_ident()
+        process = self._processes.get(thread)
+        if process is None or process.poll() is not None:
+            self._stop(thread)
+            process = self._start(thread)
+        assert process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(case).encode() + b"\n")
+            process.stdin.flush()
+        if verdict := _read_byte(process, _WALL_FACTOR * self._limits[0]):
+            return verdict == b"1"
+        self._stop(thread)
+        return None
+
+    def _start(self, thread: int) -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-P", "-m", "lit_reason.grading.worker", str(self.owner), *map(str, self._limits)]
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "PYTHONHASHSEED": "0",  # sympy's choices follow the order of its sets
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+        process = self._processes[thread] = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
+        )
+        if not _read_byte(process, _START_SECONDS):
+            self._stop(thread)
+            raise UserError("the grader's worker did not start: check that `python -c 'import math_verify'` works")
+        return process
+
+    def _stop(self, thread: int) -> None:
+        if process := self._processes.pop(thread, None):
+            with contextlib.suppress(BrokenPipeError), process:
+                process.kill()
+
+
+def _read_byte(process: subprocess.Popen[bytes], seconds: float) -> bytes:
+    """Empty if the process ended or the time ran out."""
+    assert process.stdout
+    with selectors.DefaultSelector() as selector:
+        selector.register(process.stdout, selectors.EVENT_READ)
+        return os.read(process.stdout.fileno(), 1) if selector.select(seconds) else b""

@@ -1,0 +1,126 @@
+"""One LaTeX spelling for the many ways to type the same thing. Nothing here changes a meaning."""
+
+import re
+import unicodedata
+from functools import lru_cache
+
+TEXT = "\ue000"  # stands where a \text{...} began, so that `5\text{ m}` is a length and `5m` a product
+DOLLAR = "¤"  # an escaped dollar sign; a bare one only opens or closes maths
+FUNCTIONS = "(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|ln|log|exp|gcd|lcm"
+
+_SYMBOLS = {
+    "−‐‑‒–—": "-", "×·⋅∙∗": r"\cdot ", "÷": r"\div ", "⁄∕": "/", "±": r"\pm ", "∓": r"\mp ", "≤⩽≦": r"\le ",
+    "≥⩾≧": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∞": r"\infty ", "∪": r"\cup ", "∩": r"\cap ", "∈": r"\in ",
+    "∅": r"\emptyset ", "∖": r"\setminus ", "°º": r"^\circ ", "℃": r"^\circ C", "℉": r"^\circ F", "√": r"\sqrt ",
+    "∛": r"\sqrt[3] ", "ℝ": r"\mathbb{R}", "ℤ": r"\mathbb{Z}", "ℕ": r"\mathbb{N}", "⌊": r"\lfloor ",
+    "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ", "⟨": "(", "⟩": ")", "∠": r"\angle ", "′’": "'", "。": ".",
+    "、": ",", "∶": ":", "µ": r"\mu ", "λ": r"\lambda ", "Ω": r"\Omega ", "Δ": r"\Delta ", '"“”`\u200b\ufeff\ue000': "",
+    # A LaTeX command whose backslash was once read as an escape.
+    "\f": r"\f", "\b": r"\b", "\a": r"\a", "\v": r"\v",
+}  # fmt: skip
+_TRANSLATION = {ord(character): latex for characters, latex in _SYMBOLS.items() for character in characters}
+_TRANSLATION |= {ord(letter): f"\\{unicodedata.name(letter).split()[-1].lower()} " for letter in "αβγδεζηθκμνξπρστφχψω"}
+_TRANSLATION |= {
+    ord(fraction): r"\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", fraction).split("⁄"))
+    for fraction in "¼½¾⅐⅑⅒⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"
+}
+_SCRIPTS = re.compile("([⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿ]+)|[₀-₉ₙ]+")
+
+_END = "(?![a-zA-Z])"
+_WRAPPER = re.compile(
+    r"\\(?:(?P<text>text(?:rm|bf|it|normal|sf|tt|up)?|math(?:rm|sf|tt)|mbox|operatorname)"
+    r"|boxed|fbox|math(?:bf|it)|boldsymbol|bm|underline|emph)\s*\{|\\[\\{}]|[{}]"
+)
+_BEFORE_UNWRAPPING = [
+    (r"(?<!\\)\$\s*,\s*\$", ", "),
+    (r"\\\$", DOLLAR),
+    (r"\$|(?<!\\)\\[()\[\]]|^\*\*|\*\*\.?$", ""),
+    (r"(?<=\d)(?:,\\!\s*|\{,\}|\\[,! ]|~)(?=\d{3}(?!\d))", ""),
+    (r"(?<=\d)\{,\}(?=\d)", "."),
+    (rf"\\(?:left|right|[bB]igg?[lr]?){_END}(?:\.(?!\d))?|\\(?:display|text)style|\\phantom ?(?:\{{[^{{}}]*\}}|-)", ""),
+    (r"(?<!\\)\\!", ""),
+    (r"(\\\\)|\\(?:[,;:\s]|q?quad|$)|~", r"\1 "),
+    (rf"\\(?:text|mathrm|operatorname)\s*\{{\s*({FUNCTIONS})\s*\}}", r"\\\1 "),
+    (r"\\(?:mathrm|text)\{([ei])\}|\\mathrm\{(d)\}|\{\\rm ([eid])\}|\{(e)\}(?=\^)", r" \1\2\3\4"),
+]
+_AFTER_UNWRAPPING = [
+    (r"\s+", " "),
+    (r"\\[dtc]frac", r"\\frac"),
+    (r"\\[dt]binom", r"\\binom"),
+    (r"\*\*", "^"),
+    (rf"\\times{_END}|\\ast{_END}|(?<!\^)(?<!\^\{{)\*", r"\\cdot "),
+    (rf"\\leq?(?:slant)?{_END}|<=", r"\\le "),
+    (rf"\\geq?(?:slant)?{_END}|>=", r"\\ge "),
+    (rf"\\neq{_END}|(?<= )!=|(?<=^[a-z])!=|\\not ?=", r"\\ne "),
+    (rf"\\lt{_END}", "<"),
+    (rf"\\gt{_END}", ">"),
+    (rf"\\(?:[lr]?vert|mid){_END}", "|"),
+    (r"\\langle", "("),
+    (r"\\rangle", ")"),
+    (r"\\lbrace", r"\\{"),
+    (r"\\rbrace", r"\\}"),
+    (r"\\varnothing|\\\{ ?\\\}", r"\\emptyset "),
+    (rf"\\backslash{_END}", r"\\setminus "),
+    (r"\\[lc]dots|\\dots[bcm]?|\.\.\.", r"\\dots "),
+    (rf"\^ ?\{{ ?(?:\\circ|{TEXT}?o) ?\}}|\^ ?\\circ|\\(?:text)?degree{_END}", "°"),
+    (rf"\\%|{TEXT}? ?\b(?:per ?cent(?:age)?|pct)\b", "%"),
+    (rf"(?<![a-zA-Z\\])(?:[iI]nfinity|inf|oo){_END}", r"\\infty "),
+    (r"(^|[(\[,=] ?)\+ ?(?=\\infty|\d)", r"\1"),
+    (rf"(?<![a-zA-Z\\])(sqrt|pi|{FUNCTIONS}){_END}(?! [a-z]{{3}})(?<!sec)", r"\\\1"),
+    (rf",? ?{TEXT}? ?(?<![a-zA-Z\\])(and|or)(?![a-z]) ?", r" \1 "),
+    (rf"([_^]\{{?) ?{TEXT}", r"\1"),
+    (r"(\\sqrt(?:\[\d\])?) ?\(((?:[^()]|\([^()]*\))*)\)", r"\1{\2}"),
+    (r"(\\sqrt(?:\[\d\])?) ?(\d+(?:\.\d+)?|[a-zA-Z]|\\pi)", r"\1{\2}"),
+    (r"\^ ?\(([^()]*)\)", r"^{\1}"),
+    (r"([_^]) ?(-?\d+(?:\.\d+)?|[a-zA-Z])", r"\1{\2}"),
+    (r"\\frac ?(\w|\\pi)", r"\\frac{\1}"),
+    (r"\\frac ?(\{(?:[^{}]|\{[^{}]*\})*\}) ?(\w|\\pi)", r"\\frac\1{\2}"),
+    (r"(?<![\d.])(\d+) (\d+) ?/ ?(\d+)", r"\1\\frac{\2}{\3}"),
+    (r"(?<![\d.])\d{1,3}(?: \d{3})+(?!\d)", lambda found: found[0].replace(" ", "")),
+    (r"\. ?(?=[)\]/])", ""),
+    (r" +", " "),
+]
+_STEPS = [[(re.compile(old), new) for old, new in steps] for steps in (_BEFORE_UNWRAPPING, _AFTER_UNWRAPPING)]
+_PLAIN = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
+_SPACE = re.compile(rf"{TEXT}|(?<!\d) | (?!\d)")
+
+
+@lru_cache(maxsize=8192)
+def respell(text: str) -> str:
+    """The text in plain LaTeX with single spaces, and without delimiters, fonts, sizes or a closing full stop."""
+    if _PLAIN.fullmatch(text):
+        return text
+    text = _SCRIPTS.sub(lambda found: f"{'^' if found[1] else '_'}{{{unicodedata.normalize('NFKC', found[0])}}}", text)
+    text = unicodedata.normalize("NFKC", text.translate(_TRANSLATION)).strip()
+    if "matrix" not in text and "array" not in text:
+        text = re.sub(r"\\\\(?=[a-zA-Z{}%])", r"\\", text)
+    for pattern, replacement in _STEPS[0]:
+        text = pattern.sub(replacement, text)
+    text = _unwrap(text)
+    for pattern, replacement in _STEPS[1]:
+        text = pattern.sub(replacement, text)
+    return trim(text.rstrip(f" .,;{TEXT}"))
+
+
+def trim(text: str) -> str:
+    return text.strip(f" {TEXT}")
+
+
+def compact(text: str) -> str:
+    """Respelled text without spaces, except between digits."""
+    return _SPACE.sub("", text)
+
+
+def _unwrap(text: str) -> str:
+    """Drop the commands that only choose a font or draw a frame, and their braces."""
+    closers: list[str] = []
+
+    def replace(found: re.Match[str]) -> str:
+        if found[0] == "}":
+            return closers.pop() if closers else "}"
+        if found[0] in ("\\\\", "\\{", "\\}"):
+            return found[0]
+        closers.append("}" if found[0] == "{" else " ")
+        return "{" if found[0] == "{" else f" {TEXT}" if found["text"] else " "
+
+    return _WRAPPER.sub(replace, text)
