@@ -26,7 +26,7 @@ def inspect(
     """Show problems as they were read, and the rows that were skipped.
 
     Args:
-        source: A benchmark's name, a Hub id, a file or a folder, as SOURCE:CONFIG:SPLIT. End it in [:K] for the first K.
+        source: A benchmark's name, a Hub id, a file or a folder, as SOURCE:CONFIG:SPLIT. [:K] takes the first K.
         jsonl: Print every problem as one JSON object a line, with `question`, `answer` and any `difficulty`.
         show: How many problems to show.
         training: Read the split that `fit` would train on.
@@ -62,7 +62,7 @@ def _print_summary(found: ProblemSet, show: int) -> None:
     for role, column in found.columns.items():
         print(f"  {role} from: {one_line(column, 200)}")
     if rated := [problem.difficulty for problem in found.problems if problem.difficulty is not None]:
-        print(f"  {len(rated):,} have a difficulty, from {min(rated):g} to {max(rated):g}")
+        print(f"  {len(rated):,} rated, from {min(rated):g} to {max(rated):g}")
     for number, problem in enumerate(found.problems[:show], 1):
         print(f"\nProblem {number}" + ("" if problem.difficulty is None else f" (difficulty {problem.difficulty:g})"))
         print("  " + printable(problem.question).replace("\n", "\n  "))

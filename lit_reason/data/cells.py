@@ -35,6 +35,7 @@ _ADDED_AFTER = re.compile(
 )
 _PROSE = re.compile(r"\n|(?<![\\\w])[A-Za-z]{2,20} [A-Za-z]{1,20} [A-Za-z]{2}|\. [A-Z]")
 _BETWEEN_ANSWERS = re.compile(r"[\s$,]*+(?:\\text\{ ?)?(?:and|or)?(?: ?\})?[\s$,]*+")
+_SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 _LEVELS = {"easy": 1.0, "low": 1.0, "medium": 2.0, "hard": 3.0, "high": 3.0, "top": 4.0}
 
 
@@ -103,20 +104,22 @@ def gold_of(value: Any, *, worked: bool = False) -> str:
         golds = [gold_of(text_of(item), worked=worked) for item in (value[:1] if worked else value)]
         return ", ".join(filter(None, golds))
     text = text_of(value)
+    if _SPREADSHEET_ERROR.fullmatch(text):
+        raise Unusable(f"the answer is the spreadsheet error {text}")
     if "####" in text and "\n" not in (last := text.rpartition("####")[2].strip()) and "\\boxed" not in last:
         return last
-    if ("\\boxed" in text or "\\fbox" in text) and (boxed := _last_boxes(text)) is not None:
-        return boxed
+    if "\\boxed" in text or "\\fbox" in text:
+        return _last_boxes(text)
     if worked and (len(text) > 200 or _PROSE.search(text)):
         raise Unusable("its solution has no \\boxed{} or #### answer")
     return text
 
 
-def _last_boxes(text: str) -> str | None:
+def _last_boxes(text: str) -> str:
     """The last box, with those that only `and`, `or` or a comma divides from it: they are one answer's parts."""
     boxes = find_boxes(text, 0, len(text))
     if not boxes:
-        return None
+        raise Unusable("its \\boxed{} is empty or not closed")
     first = len(boxes) - 1
     while first and _BETWEEN_ANSWERS.fullmatch(text, boxes[first - 1].end, boxes[first].start):
         first -= 1

@@ -1,11 +1,11 @@
 """Which column holds what, judged from a table's first rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lit_reason.data.header import is_blank
-from lit_reason.data.names import column_key
+from lit_reason.data.names import ALL_QUESTION, column_key
 from lit_reason.data.rows import Row
 from lit_reason.errors import UserError
 
@@ -77,6 +77,16 @@ class Columns:
             return Column(found[0].path, keys)
         return None
 
+    def rival(self, used: Column, keys: frozenset[str], taken: Sequence[Column]) -> Column | None:
+        """Another column with one of these names that does not just hold the same text, or wrap it."""
+        for other in self.all:
+            if other.key in keys and all(other.path != column.path for column in taken):
+                if used.key in ALL_QUESTION and self._is_numeric(other):
+                    continue
+                if any(a not in b and b not in a for a, b in self._pairs(used, other)):
+                    return other
+        return None
+
     def is_empty(self, column: Column) -> bool:
         return all(is_blank(column(row)) for row in self.sample)
 
@@ -85,8 +95,18 @@ class Columns:
         return bool(values) and all(isinstance(value, (int, float)) or str(value).isdigit() for value in values)
 
     def _differ(self, one: Column, other: Column) -> bool:
-        pairs = ((one(row), other(row)) for row in self.sample)
-        return any(str(a).split() != str(b).split() for a, b in pairs if not is_blank(a) and not is_blank(b))
+        return any(a != b for a, b in self._pairs(one, other))
+
+    def _pairs(self, one: Column, other: Column) -> Iterator[tuple[str, str]]:
+        for row in self.sample:
+            if not is_blank(a := one(row)) and not is_blank(b := other(row)):
+                yield _flat(a), _flat(b)
+
+
+def _flat(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_flat, value))
+    return _flat(list(value.values())) if isinstance(value, dict) else " ".join(str(value).split()).removesuffix(".0")
 
 
 def flag(role: str) -> str:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from lit_reason.data.header import HEADER_SEARCH_ROWS, Cells, find_header, name_cells
+from lit_reason.data.header import HEADER_SEARCH_ROWS, Cells, find_header, name_cells, rows_above
 from lit_reason.data.rows import MAX_ROW_CHARACTERS, Row, Skipped
 from lit_reason.data.text_files import read_lines
 from lit_reason.errors import UserError
@@ -19,7 +19,9 @@ _NOT_A_ROW = re.compile(r"(```\w*|sep=.)\s*")
 
 def read_delimited(path: Path, encoding: str, named: Collection[str]) -> Iterator[tuple[int, Row] | Skipped]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    separators = sorted(_SEPARATORS, key=lambda separator: separator != "\t") if path.suffix != ".csv" else _SEPARATORS
+    separators = (
+        sorted(_SEPARATORS, key=lambda separator: separator != "\t") if path.suffix.lower() != ".csv" else _SEPARATORS
+    )
     tops = {separator: _top(read_lines(path, encoding), separator, path) for separator in separators}
     separator = max(tops, key=lambda separator: _fit(tops[separator], named))
     grid = _split(read_lines(path, encoding), separator, path)
@@ -30,6 +32,7 @@ def read_delimited(path: Path, encoding: str, named: Collection[str]) -> Iterato
     line, header = top[index]
     width = max(len(header), _usual_width(top[index:]))  # rows may end in a separator that the header lacks
     below = (entry for entry in grid if (entry.line if isinstance(entry, Skipped) else entry[0]) > line)
+    yield from rows_above(top, index)
     yield from name_cells(header, (_check_width(entry, len(header), width, separator) for entry in below))
 
 
@@ -52,7 +55,8 @@ def _fit(top: list[Cells], named: Collection[str]) -> tuple[int, bool, int]:
         return -1, False, 0
     familiar, index = find_header(top, named)
     width = len(top[index][1])
-    return familiar, width > 1, sum(len(cells) == width for _, cells in top[index:]) if width > 1 else 0
+    as_wide = sum(len(cells) == width for _, cells in top[index:])
+    return familiar, width > 1, as_wide if width > 1 or familiar else 0
 
 
 def _split(lines: Iterable[str], separator: str, path: Path) -> Iterator[Cells | Skipped]:

@@ -34,6 +34,14 @@ def find_header(top: Sequence[Cells], named: Collection[str]) -> tuple[int, int]
     return scores[first_full], first_full
 
 
+def rows_above(top: Sequence[Cells], index: int) -> list[Skipped]:
+    """Data that lies above the header, as after a sort that took the header along. Titles and details are not data."""
+    filled = [[not is_blank(cell) for cell in cells] for _, cells in top[: index + 1]]
+    lines = [line for (line, _), shape in zip(top[:index], filled, strict=False) if shape == filled[index]]
+    is_data = lines and lines[-1] == top[index - 1][0] and len(lines) > 2 and sum(filled[index]) > 1
+    return [Skipped(line, "it lies above the header") for line in lines if is_data]
+
+
 def name_cells(header: Sequence[Any], grid: Iterable[Cells | Skipped]) -> Iterator[tuple[int, Row] | Skipped]:
     """Give each cell its column's name. Columns with no name are kept only where they hold something."""
     require(len(header) <= MAX_COLUMNS, f"the header has more than {MAX_COLUMNS:,} columns: put one problem in a row")

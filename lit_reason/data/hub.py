@@ -1,13 +1,14 @@
 """Hub data sets and `save_to_disk` folders, through `datasets`, which is slow to import and so is imported late."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
 from lit_reason.data.arrow_tables import BATCH_ROWS, number_rows
-from lit_reason.data.rows import Row, Table
+from lit_reason.data.rows import MAX_COLUMNS, Row, Table
+from lit_reason.data.tables import SUFFIXES
 from lit_reason.errors import UserError, require
 
 _TIMEOUT_SECONDS = 5
@@ -16,32 +17,52 @@ _EVALUATION_SPLITS = ("test", "validation", "valid", "val", "dev")
 
 def read_dataset(location: str, configs: Sequence[str | None], split: str | None, training: bool) -> Table:
     """`location` is a Hub id or a folder. Several configs take turns, so that the first K rows cover them all."""
+    if _is_saved(location) and split is None and configs[0]:
+        configs, split = [None], configs[0]  # it has no configs, so a single part is a split
     with _reading(location):
         loaded = [_choose_split(_load(location, config), split, training, location) for config in configs]
     turns = chain.from_iterable(zip_longest(*map(_rows, loaded)))
     return Table(enumerate((row for row in turns if row is not None), 1))
 
 
+def _is_saved(location: str) -> bool:
+    return any((Path(location) / name).is_file() for name in ("state.json", "dataset_dict.json"))
+
+
 def _load(location: str, config: str | None) -> Any:
     import datasets
 
-    if any((Path(location) / name).is_file() for name in ("state.json", "dataset_dict.json")):
-        require(config is None, f"{location} has no configs: to choose a split, write {location}::{config}")
+    if _is_saved(location):
+        require(config is None, f"{location} has no configs: give only a split")
         return datasets.load_from_disk(location)
+    if Path(location).is_dir():
+        files = chain.from_iterable(map(Path(location).glob, ("*", "data/*", "*/train*", "*/test*")))
+        has_data = any(file.suffix in SUFFIXES for file in files)
+        require(has_data, f"{location} is not a save_to_disk folder and holds no data files: give the file itself")
+    # pandas, which reads a CSV data set, would make 025 a number and None a gap. Our reading of one as text is cached
+    # apart, so that it neither finds nor replaces another program's.
+    text_cache = str(Path(datasets.config.HF_DATASETS_CACHE) / "lit-reason-text")
+    if datasets.config.HF_HUB_OFFLINE and not Path(location).is_dir():
+        with suppress(ConnectionError, ValueError):
+            return datasets.load_dataset(location, config, cache_dir=text_cache)
     builder = datasets.load_dataset_builder(location, config)
-    # pandas, which reads a CSV data set, would make 025 a number and None a gap.
-    as_text = {"na_filter": False, "converters": dict.fromkeys(range(256), str)} if builder.name == "csv" else {}
-    return datasets.load_dataset(location, config, **as_text)
+    if builder.name == "csv":
+        builder = datasets.load_dataset_builder(location, config, cache_dir=text_cache)
+        builder.config.na_filter, builder.config.converters = False, dict.fromkeys(range(MAX_COLUMNS), str)
+        builder.info.features = None  # the data set's card may list the retyped columns
+    builder.download_and_prepare()
+    return builder.as_dataset()
 
 
 def _choose_split(loaded: Any, split: str | None, training: bool, location: str) -> Any:
     if not isinstance(loaded, dict):
         require(split in (None, loaded.split), f"{location} has no splits: remove ':{split}'")
         return loaded
-    splits: Collection[str] = list(map(str, loaded))
+    splits = list(map(str, loaded))
     if split is None:
         usual = [name for name in (("train",) if training else _EVALUATION_SPLITS) if name in splits]
-        require(usual or len(splits) == 1, f"{location} has the splits {', '.join(splits)}: add one, as in ::SPLIT")
+        choose = f"{location} has several splits ({', '.join(splits)}): choose one, as in ::{splits[0]} after its name"
+        require(usual or len(splits) == 1, choose)
         split = next(iter(usual or splits))
     require(split in splits, f"{location} has no split {split!r}: its splits are {', '.join(splits)}")
     return loaded[split]

@@ -27,6 +27,7 @@ class WrittenNumber(float):
 
 _DECODER = json.JSONDecoder(parse_float=WrittenNumber, strict=False)
 _BETWEEN_VALUES = re.compile(r"(?:\s|//.*|```.*)*+")
+_ROW_KEYS = (ALL_QUESTION | ALL_ANSWER) - {"questions", "problems"}  # those two also name a list of rows
 _TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 
 
@@ -51,16 +52,17 @@ def _has_row_a_line(path: Path, encoding: str) -> bool:
     top = [line for line in top if not _BETWEEN_VALUES.fullmatch(line)]
     if not top or top[0].lstrip().startswith("[") or top[0].strip() == "{":
         return False
-    if len(top) == 1:
-        return path.suffix.lower() != ".json" and not _is_object(top[0])
-    return path.suffix.lower() != ".json" or _is_object(top[0])
+    first = _parse_or_none(top[0])
+    if path.suffix.lower() == ".json":
+        return len(top) > 1 and isinstance(first, dict)
+    return len(top) > 1 or first is None or _has_familiar_key(first, _ROW_KEYS)
 
 
-def _is_object(line: str) -> bool:
+def _parse_or_none(line: str) -> Any:
     try:
-        return isinstance(_DECODER.decode(line), dict)
+        return _DECODER.decode(line)
     except (ValueError, RecursionError):
-        return False
+        return None
 
 
 def _lines(lines: Iterable[str], path: Path) -> Iterator[tuple[int, Row] | Skipped]:
@@ -107,11 +109,14 @@ def _fault(error: ValueError) -> str:
 def _unwrap(document: Row, path: Path, part: str | None) -> list[Any]:
     """The rows of a document that is one object, in the shapes that people and pandas write."""
     values = list(document.values())
-    is_row = bool({column_key(key) for key in document} & (ALL_QUESTION - {"questions", "problems"}))
-    lists = {key: value for key, value in document.items() if _holds_objects(value) and not is_row}
+    lists = {key: value for key, value in document.items() if _holds_objects(value)}
     if part is not None:
         require(part in lists, f"{path} has no list {part!r}: its lists are {', '.join(lists) or 'unnamed'}")
         return lists[part]
+    if familiar := {key: value for key, value in lists.items() if _has_familiar_key(value[0], ALL_QUESTION)}:
+        lists = familiar
+    elif _has_familiar_key(document, _ROW_KEYS):
+        lists = {}  # the document is itself a row, and its lists are messages or options
     if len(lists) > 1:
         raise UserError(f"{path} has several lists ({', '.join(lists)}): choose one, as in {path}:{next(iter(lists))}")
     if lists:
@@ -123,7 +128,7 @@ def _unwrap(document: Row, path: Path, part: str | None) -> list[Any]:
         require(len(set(map(len, values))) == 1, f"{path}: its columns differ in length: give each row every column")
         return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
     if values and all(isinstance(value, dict) for value in values):
-        if not {column_key(key) for key in document} & (ALL_QUESTION | ALL_ANSWER):
+        if not _has_familiar_key(document, (ALL_QUESTION | ALL_ANSWER) - {"a", "q"}):
             return values  # rows by id
         ids = dict.fromkeys(key for column in values for key in column)
         require(len(ids) <= 2 * max(map(len, values)), f"{path}: its columns have different rows: save a list of rows")
@@ -131,15 +136,19 @@ def _unwrap(document: Row, path: Path, part: str | None) -> list[Any]:
     return [document]
 
 
+def _has_familiar_key(value: object, keys: frozenset[str]) -> bool:
+    return isinstance(value, dict) and any(column_key(key) in keys for key in value)
+
+
 def _holds_objects(value: object) -> bool:
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
 def _row(number: int, value: object, path: Path, unit: str) -> tuple[int, Row] | Skipped:
-    level = [value]
+    level: list[Any] = [value] if isinstance(value, (dict, list)) else []
     for _ in range(MAX_NESTING + 1):
-        level = [item for item in level if isinstance(item, (dict, list))]
         if not level:
             return (number, value) if isinstance(value, dict) else Skipped(number, "not a JSON object")
-        level = [item for inner in level for item in (inner.values() if isinstance(inner, dict) else inner)]  # type: ignore[attr-defined]
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        level = [item for item in inner if isinstance(item, (dict, list))]
     raise UserError(f"{path}: {unit} {number} is {_TOO_DEEP}: flatten it")

@@ -1,6 +1,6 @@
 """How a table's rows become problems."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from string import ascii_lowercase
 from typing import Any
@@ -8,9 +8,13 @@ from typing import Any
 from lit_reason.data import choices, names
 from lit_reason.data.cells import Unusable, difficulty_of, gold_of, question_of, text_of
 from lit_reason.data.columns import Column, Columns, flag
+from lit_reason.data.header import is_blank
 from lit_reason.data.rows import Row
 from lit_reason.errors import UserError
 from lit_reason.records import Problem
+
+SAMPLE_ROWS = 1000
+_TOTALS = ("total", "totals", "grand total", "subtotal", "sum", "average")
 
 
 class Layout:
@@ -33,14 +37,37 @@ class Layout:
         self.difficulty = chosen.get("difficulty") or columns.ranked(names.DIFFICULTY, "difficulty", taken)
         self.lead_in = None if "question" in chosen else columns.ranked(names.LEAD_IN, "lead-in", taken)
         self.option_list = columns.ranked(names.CHOICES, "options", taken)
+        if self.lead_in and columns.is_empty(self.lead_in) and len(sample) < SAMPLE_ROWS:
+            self.lead_in = None
         self.wrong_answers = [column for column in columns.all if column.key.startswith("incorrectanswer")]
         self.worked = "answer" not in chosen and any(self.answer.key in keys for keys in names.SOLUTION)
+        self.pointer, doubt = choices.find_pointer(self._examples(sample))
+        self.notes = [*self._guesses(columns, chosen), *([doubt] if doubt else [])]
+
+    def _examples(self, sample: Sequence[Row]) -> list[tuple[Any, list[str]]]:
         examples = []
         for row in sample:
             with suppress(Unusable):
                 if (options := self._options(row)) and text_of(self.answer(row)):
                     examples.append((self.answer(row), options))
-        self.pointer, self.note = choices.find_pointer(examples)
+        return examples
+
+    def _guesses(self, columns: Columns, chosen: Collection[str]) -> Iterator[str]:
+        for role, name in self.absent.items():
+            yield f"it has no column {name!r} for the {role}"
+        taken = [self.question, self.answer, *filter(None, [self.lead_in])]
+        for role, used, keys in (
+            ("question", self.question, names.RIVAL_QUESTION),
+            ("answer", self.answer, names.RIVAL_ANSWER),
+        ):
+            if role not in chosen and (rival := columns.rival(used, keys, taken)):
+                yield f"the {role} was read from {used.name!r}, not {rival.name!r}: {flag(role)} chooses"
+        if self.worked and self.answer.key in names.SOLUTION[-1]:
+            yield f"it has no answer column, so the final answers in {self.answer.name!r} were taken as right"
+        if self.difficulty:
+            values = (self.difficulty(row) for row in columns.sample)
+            if (odd := next((v for v in values if not is_blank(v) and difficulty_of(v) is None), None)) is not None:
+                yield f"a difficulty such as {str(odd)[:40]!r} is not a number, and its problem is left unrated"
 
     def _required(self, columns: Columns, ranks: Sequence[frozenset[str]], role: str, taken: list[Column]) -> Column:
         if column := columns.ranked(ranks, role, taken):
@@ -50,7 +77,7 @@ class Layout:
 
     def columns(self) -> dict[str, str]:
         """What each part of a problem is read from."""
-        parts = {
+        parts: dict[str, list[Column | None]] = {
             "question": [self.lead_in, self.question],
             "options": [self.option_list, *self.option_columns, *self.wrong_answers],
             "answer": [self.answer],
@@ -64,6 +91,8 @@ class Layout:
             question = _join(lead_in, question, is_whole=self.lead_in.key == "instruction")
         if not question:
             raise Unusable("no question")
+        if len(question) < 20 and question.casefold().rstrip(":") in _TOTALS:
+            raise Unusable("a spreadsheet's row of totals")
         gold = gold_of(self.answer(row), worked=self.worked)
         if not gold:
             raise Unusable("no answer")
@@ -109,6 +138,4 @@ def _join(lead_in: str, question: str, *, is_whole: bool) -> str:
     """`is_whole` says that the lead-in can stand alone, as an instruction with no input does."""
     if not question:
         return lead_in if is_whole else ""
-    if lead_in in question:
-        return question
-    return f"{lead_in}{' ' if len(lead_in) < 500 and not is_whole else chr(10)}{question}"
+    return question if lead_in in question else f"{lead_in}\n{question}"

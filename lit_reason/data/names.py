@@ -33,5 +33,9 @@ DIFFICULTY = (_keys("difficulty difficulty_level"), _keys("level"), _keys("extra
 LEAD_IN = (_keys("body context passage instruction"),)
 CHOICES = (_keys("choices options answer_choices"),)
 
+# A column that loses to another and says something else is worth a word to the user.
+RIVAL_QUESTION = QUESTION[0] | QUESTION[1]
+RIVAL_ANSWER = ANSWER[0] | ANSWER[1] | ANSWER[2] | _keys("target")
+
 ALL_QUESTION = frozenset().union(*QUESTION)
 ALL_ANSWER = frozenset().union(*ANSWER)

@@ -1,5 +1,7 @@
 """Problems from a source: a benchmark's name, a Hub id, a file or a folder, written `SOURCE[:CONFIG][:SPLIT][[:K]]`."""
 
+# ruff: noqa: PTH100, PTH111, PTH112, PTH113 (pathlib raises on a name that is too long, or an unknown ~user)
+
 import difflib
 import os
 import re
@@ -10,17 +12,16 @@ from pathlib import Path
 
 from lit_reason.data.benchmarks import BENCHMARKS
 from lit_reason.data.cells import Unusable
+from lit_reason.data.doubts import Doubts
 from lit_reason.data.hub import read_dataset
-from lit_reason.data.layout import Layout
+from lit_reason.data.layout import SAMPLE_ROWS, Layout
 from lit_reason.data.rows import Skipped, Table
 from lit_reason.data.tables import SUFFIXES, open_table
 from lit_reason.errors import UserError, require
 from lit_reason.records import Problem
 from lit_reason.terminal import one_line
 
-_SAMPLE_ROWS = 1000
 _SPLIT = re.compile(r"train|test|validation|valid|val|dev")
-_DECIMAL_COMMA = re.compile(r"-?(?:\d+,(?!\d{3}$)\d+|0,\d+|\d{1,3}(?:[. ]\d{3})+,\d+)")
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ def read_problems(
     asked = {"question": question_column, "answer": answer_column, "difficulty": difficulty_column}
     named = {role: name for role, name in asked.items() if name}
     location, parts, count = _parse(source)
-    path = Path(os.path.expanduser(location))  # noqa: PTH111 (Path's raises for an unknown user)
-    name = _safe_name(path.stem if os.path.isfile(path) else Path(os.path.abspath(path)).name, *parts)  # noqa: PTH100, PTH113
+    path = Path(os.path.expanduser(location))
+    name = _safe_name(path.stem if os.path.isfile(path) else Path(os.path.abspath(path)).name, *parts)
     if location == "generated":
         from lit_reason.data.generated import generate_problems
 
@@ -67,9 +68,9 @@ def read_problems(
         return ProblemSet(name, generate_problems(parts == ["train"] if parts else training)[:count])
     if location.lower() in BENCHMARKS:
         return _read_benchmark(location.lower(), parts, count, training)
-    if os.path.isdir(path):  # noqa: PTH112
+    if os.path.isdir(path):
         config, split = _config_and_split(parts)
-        table = read_dataset(str(path), [config], split, training)
+        table = read_dataset(os.path.abspath(path), [config], split, training)
     elif os.path.lexists(path) or path.suffix.lower() in SUFFIXES:
         table = open_table(path, ":".join(parts) or None, named.values())
     else:
@@ -82,6 +83,9 @@ def read_problems(
 def _parse(source: str) -> tuple[str, list[str], int | None]:
     """The location, the parts after colons, and K. A path that exists is taken whole, whatever it contains."""
     require(source.strip() and "\0" not in source, "the source is empty: give a benchmark's name, a Hub id or a file")
+    require(
+        len(source) <= 4096, f"the source has {len(source):,} characters: give a benchmark's name, a Hub id or a file"
+    )
     require("://" not in source, f"{source} is an address: download the file, or give a Hub id such as openai/gsm8k")
     count = None
     if not _exists(source) and (found := re.search(r"\[([-\d\s%]*:[-\d\s%:]*)\]$", source)):
@@ -98,7 +102,7 @@ def _parse(source: str) -> tuple[str, list[str], int | None]:
 
 
 def _exists(location: str) -> bool:
-    return os.path.lexists(os.path.expanduser(location))  # noqa: PTH111
+    return os.path.lexists(os.path.expanduser(location))
 
 
 def _config_and_split(parts: list[str]) -> tuple[str | None, str | None]:
@@ -135,7 +139,7 @@ def _read_benchmark(name: str, parts: list[str], count: int | None, training: bo
 
 
 def _collect(table: Table, name: str, location: str, named: Mapping[str, str], count: int | None) -> ProblemSet:
-    top = list(islice(table.rows, _SAMPLE_ROWS))
+    top = list(islice(table.rows, SAMPLE_ROWS))
     require(top, f"{location} has no rows: it needs a question and an answer in each, under a header if it is a table")
     sample = [entry[1] for entry in top if not isinstance(entry, Skipped)]
     if not sample:
@@ -146,7 +150,7 @@ def _collect(table: Table, name: str, location: str, named: Mapping[str, str], c
         raise UserError(f"{location}: {error}") from error
     problems: list[Problem] = []
     skipped: list[Skipped] = []
-    comma = None
+    doubts = Doubts(table.unit)
     for entry in chain(top, table.rows):
         if isinstance(entry, Skipped):
             skipped.append(entry)
@@ -156,16 +160,12 @@ def _collect(table: Table, name: str, location: str, named: Mapping[str, str], c
         except Unusable as reason:
             skipped.append(Skipped(entry[0], str(reason)))
             continue
-        if comma is None and "," in problem.gold and _DECIMAL_COMMA.fullmatch(problem.gold):
-            comma = f"{table.unit} {entry[0]}: the answer {problem.gold[:40]} stays as typed: if it is one number, use a decimal point"
+        doubts.see(entry[0], problem.gold)
         if len(problems) == count:
             break
     if not problems:
         raise _nothing_usable(location, table, skipped)
-    if comma and any(re.search(r"\d\.\d(?!\d\d)|\\", problem.gold) for problem in problems):
-        comma = None  # a file with decimal points or LaTeX means lists by its commas
-    absent = [f"it has no column {asked!r} for the {role}" for role, asked in layout.absent.items()]
-    notes = [note for note in (*table.notes, *absent, layout.note, comma) if note]
+    notes = [*table.notes, *layout.notes, *doubts.notes()]
     return ProblemSet(name, problems, skipped, table.unit, layout.columns(), list(layout.absent.values()), notes)
 
 

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lit_reason.data.header import HEADER_SEARCH_ROWS, Cells, find_header, is_blank, name_cells
+from lit_reason.data.header import HEADER_SEARCH_ROWS, Cells, find_header, is_blank, name_cells, rows_above
 from lit_reason.data.rows import MAX_DOCUMENT_BYTES, DateCell, Row, Skipped
 from lit_reason.errors import UserError, require
 
@@ -51,6 +51,7 @@ def _read(path: Path, sheet: str | None, named: Collection[str]) -> Iterator[tup
                 f"{path} has several sheets ({', '.join([best, *rivals])}): choose one, as in {path}:{best}"
             )
         index = headers[best][1]
+        yield from rows_above(tops[best], index)
         yield from name_cells(tops[best][index][1], islice(_grid(sheets[best]), index + 1, None))
 
 
