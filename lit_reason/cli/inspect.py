@@ -1,5 +1,6 @@
 """`lit-reason inspect`: show problems as they were read."""
 
+import io
 import json
 import os
 import sys
@@ -85,6 +86,8 @@ def _print_doubts(found: ProblemSet, stream: TextIO) -> None:
 
 
 def run(argv: list[str]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack a problem's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         call_with_flags(inspect, argv)
         sys.stdout.flush()

@@ -26,8 +26,11 @@ class Column:
         return column_key(self.name)
 
     def __call__(self, row: Row) -> Any:
-        if self.path[0] not in row:
-            return next((value for name, value in row.items() if column_key(name) in self.synonyms), None)
+        if not self.path or self.path[0] not in row:
+            for name in row:
+                if column_key(name) in self.synonyms:
+                    return row[name]
+            return None
         value: Any = row
         for key in self.path:
             value = value.get(key) if isinstance(value, dict) else None
@@ -76,6 +79,13 @@ class Columns:
                     )
             return Column(found[0].path, keys)
         return None
+
+    def optional(self, ranks: Sequence[frozenset[str]], role: str, taken: Sequence[Column]) -> Column | None:
+        """Like `ranked`, but a column that the sample lacks may still begin later, as in joined files."""
+        keys = frozenset().union(*ranks)
+        if any(column.key in keys for column in self.all):
+            return self.ranked(ranks, role, taken)
+        return Column((), keys)
 
     def rival(self, used: Column, keys: frozenset[str], taken: Sequence[Column]) -> Column | None:
         """Another column with one of these names that does not just hold the same text, or wrap it."""

@@ -1,4 +1,4 @@
-"""Golds that a spreadsheet or a locale may have respelled. They stay as typed, and the user is told."""
+"""Golds that may not be what they seem. They stay as typed, and the user is told."""
 
 import re
 
@@ -15,6 +15,7 @@ _CURES = {
     "negative": "is not read as negative: if it is, put a minus sign before it",
     "date": "may be a fraction that a spreadsheet made a date: if so, format the column as text and retype it",
 }
+_PROSE_CURE = "if it is a worked solution, put its result in \\boxed{}"
 _POINT_OR_LATEX = re.compile(r"\d\.\d|\\")
 
 
@@ -30,6 +31,10 @@ class Doubts:
         if len(gold) <= 40 and (found := _DOUBTFUL.fullmatch(gold)):
             kind = str(found.lastgroup)
             self._notes.setdefault(kind, f"{self._unit} {line}: the answer {gold} {_CURES[kind]}")
+        elif len(gold) > 300:
+            self._notes.setdefault(
+                "long", f"{self._unit} {line}: the answer has {len(gold):,} characters: {_PROSE_CURE}"
+            )
         elif not self._commas_make_lists and _POINT_OR_LATEX.search(gold):
             self._commas_make_lists = True
 

@@ -105,9 +105,7 @@ def _hub_fault(hub_id: str) -> str | None:
     except errors.GatedRepoError:
         return f"{hub_id} is gated: accept its terms on its Hugging Face page, then run `hf auth login`"
     except errors.RepositoryNotFoundError:
-        return (
-            f"{hub_id} is neither a file nor a data set on the Hub: check the name; if it is private, `hf auth login`"
-        )
+        return f"{hub_id} is neither a file nor a data set on the Hub: check the name, or run `hf auth login`"
     except Exception as error:  # the HTTP client, and with it the errors, differ between huggingface_hub's versions
         return (
             f"{hub_id} is not a file, is not cached, and the Hugging Face Hub cannot be reached "

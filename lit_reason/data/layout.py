@@ -13,7 +13,6 @@ from lit_reason.data.rows import Row
 from lit_reason.errors import UserError
 from lit_reason.records import Problem
 
-SAMPLE_ROWS = 1000
 _TOTALS = ("total", "totals", "grand total", "subtotal", "sum", "average")
 
 
@@ -34,13 +33,12 @@ class Layout:
         self.question = chosen.get("question") or self._required(columns, names.QUESTION, "question", taken)
         self.answer = chosen.get("answer") or self._required(columns, names.ANSWER, "answer", taken)
         taken += [self.question, self.answer]
-        self.difficulty = chosen.get("difficulty") or columns.ranked(names.DIFFICULTY, "difficulty", taken)
-        self.lead_in = None if "question" in chosen else columns.ranked(names.LEAD_IN, "lead-in", taken)
-        self.option_list = columns.ranked(names.CHOICES, "options", taken)
-        if self.lead_in and columns.is_empty(self.lead_in) and len(sample) < SAMPLE_ROWS:
-            self.lead_in = None
+        self.difficulty = chosen.get("difficulty") or columns.optional(names.DIFFICULTY, "difficulty", taken)
+        self.lead_in = None if "question" in chosen else columns.optional(names.LEAD_IN, "lead-in", taken)
+        self.option_list = None if self.option_columns else columns.optional(names.CHOICES, "options", taken)
         self.wrong_answers = [column for column in columns.all if column.key.startswith("incorrectanswer")]
         self.worked = "answer" not in chosen and any(self.answer.key in keys for keys in names.SOLUTION)
+        self.columns = self._describe(columns)
         self.pointer, doubt = choices.find_pointer(self._examples(sample))
         self.notes = [*self._guesses(columns, chosen), *([doubt] if doubt else [])]
 
@@ -75,7 +73,7 @@ class Layout:
         missing = f"no column {self.absent[role]!r}" if role in self.absent else f"no {role} column"
         raise UserError(f"found {missing} among {columns}: give the table a header, or name one with {flag(role)}")
 
-    def columns(self) -> dict[str, str]:
+    def _describe(self, columns: Columns) -> dict[str, str]:
         """What each part of a problem is read from."""
         parts: dict[str, list[Column | None]] = {
             "question": [self.lead_in, self.question],
@@ -83,7 +81,8 @@ class Layout:
             "answer": [self.answer],
             "difficulty": [self.difficulty],
         }
-        return {role: " + ".join(c.name for c in found if c) for role, found in parts.items() if any(found)}
+        used = {role: [c.name for c in found if c and not columns.is_empty(c)] for role, found in parts.items()}
+        return {role: " + ".join(found) for role, found in used.items() if found}
 
     def problem(self, row: Row) -> Problem:
         question = question_of(self.question(row))
@@ -106,10 +105,8 @@ class Layout:
         return Problem(question, gold, difficulty_of(self.difficulty(row)) if self.difficulty else None)
 
     def _options(self, row: Row) -> list[str]:
-        if not self.option_list and not self.option_columns:
-            return []
-        value: Any = self.option_list(row) if self.option_list else [column(row) for column in self.option_columns]
-        return choices.options_of(value)
+        value = self.option_list(row) if self.option_list else [column(row) for column in self.option_columns]
+        return [] if value is None else choices.options_of(value)
 
 
 def _option_columns(columns: Columns, taken: list[Column]) -> list[Column]:

@@ -14,13 +14,14 @@ from lit_reason.data.benchmarks import BENCHMARKS
 from lit_reason.data.cells import Unusable
 from lit_reason.data.doubts import Doubts
 from lit_reason.data.hub import read_dataset
-from lit_reason.data.layout import SAMPLE_ROWS, Layout
+from lit_reason.data.layout import Layout
 from lit_reason.data.rows import Skipped, Table
 from lit_reason.data.tables import SUFFIXES, open_table
 from lit_reason.errors import UserError, require
 from lit_reason.records import Problem
 from lit_reason.terminal import one_line
 
+_SAMPLE_ROWS = 1000
 _SPLIT = re.compile(r"train|test|validation|valid|val|dev")
 
 
@@ -83,9 +84,7 @@ def read_problems(
 def _parse(source: str) -> tuple[str, list[str], int | None]:
     """The location, the parts after colons, and K. A path that exists is taken whole, whatever it contains."""
     require(source.strip() and "\0" not in source, "the source is empty: give a benchmark's name, a Hub id or a file")
-    require(
-        len(source) <= 4096, f"the source has {len(source):,} characters: give a benchmark's name, a Hub id or a file"
-    )
+    require(len(source) <= 4096, "the source is too long to be a name or a path: save the problems in a file")
     require("://" not in source, f"{source} is an address: download the file, or give a Hub id such as openai/gsm8k")
     count = None
     if not _exists(source) and (found := re.search(r"\[([-\d\s%]*:[-\d\s%:]*)\]$", source)):
@@ -135,11 +134,11 @@ def _read_benchmark(name: str, parts: list[str], count: int | None, training: bo
     named = {"question": benchmark.question, "answer": benchmark.answer}
     found = _collect(table, _safe_name(name, *parts), name, named, count)
     problems = [replace(p, difficulty=None) if p.difficulty in benchmark.unrated else p for p in found.problems]
-    return replace(found, problems=problems)
+    return replace(found, problems=problems, absent_columns=[])
 
 
 def _collect(table: Table, name: str, location: str, named: Mapping[str, str], count: int | None) -> ProblemSet:
-    top = list(islice(table.rows, SAMPLE_ROWS))
+    top = list(islice(table.rows, _SAMPLE_ROWS))
     require(top, f"{location} has no rows: it needs a question and an answer in each, under a header if it is a table")
     sample = [entry[1] for entry in top if not isinstance(entry, Skipped)]
     if not sample:
@@ -166,7 +165,7 @@ def _collect(table: Table, name: str, location: str, named: Mapping[str, str], c
     if not problems:
         raise _nothing_usable(location, table, skipped)
     notes = [*table.notes, *layout.notes, *doubts.notes()]
-    return ProblemSet(name, problems, skipped, table.unit, layout.columns(), list(layout.absent.values()), notes)
+    return ProblemSet(name, problems, skipped, table.unit, layout.columns, list(layout.absent.values()), notes)
 
 
 def _nothing_usable(location: str, table: Table, skipped: list[Skipped]) -> UserError:

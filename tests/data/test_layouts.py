@@ -86,9 +86,10 @@ def test_a_row_without_an_answer_does_not_borrow_another_column(read):
     assert (len(found.problems), found.skipped[0].reason) == (1, "no answer")
 
 
-def test_joined_files_may_name_columns_differently(read):
-    found = read(*[{"question": "a?", "answer": "1"}] * 1500, {"Problem": "b?", "Answer": "2"})
-    assert found.problems[-1] == Problem("b?", "2")
+def test_joined_files_may_bring_other_columns_late(read):
+    late = {"Body": "Look.", "Problem": "b?", "choices": ["x", "y"], "Answer": 1, "level": 3}
+    found = read(*[{"question": "a?", "answer": "1"}] * 1500, late)
+    assert found.problems[-2:] == [Problem("a?", "1"), Problem("Look.\nb?\n(A) x\n(B) y", "B", 3)]
 
 
 def test_a_body_leads_into_the_question_unless_the_question_is_named(read):
@@ -184,11 +185,12 @@ def test_equal_claims_are_refused_and_unequal_ones_mentioned(read):
         (["0.5", "1.234,5"], "line 2: the answer 1.234,5 is read as a list"),
         (["2-"], "line 1: the answer 2- is not read as negative"),
         (["02-Jan"], "line 1: the answer 02-Jan may be a fraction"),
+        (["So we add. " * 30 + "Then 7."], "line 1: the answer has 337 characters"),
         (["1,3", "0.5"], None),
         (["1,000", "(1,2)", "-2"], None),
     ],
 )
-def test_respelled_numbers_stay_as_typed_with_a_warning(read, answers, note):
+def test_doubtful_golds_stay_as_typed_with_a_warning(read, answers, note):
     found = read(*({"question": "q?", "answer": answer} for answer in answers))
     assert [problem.gold for problem in found.problems] == answers
     assert note in found.warning() if note else found.warning() is None
