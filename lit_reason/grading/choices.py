@@ -39,4 +39,4 @@ def read_pick(text: str) -> tuple[str, str] | None:
 
 def names_another_choice(rest: str) -> bool:
     """Whether the words after a picked letter hedge with a second one."""
-    return bool(re.search(r"\( ?[A-Za-z] ?\)|(?<![\w\\])[A-J](?![\w])|^(?:or|and|[,;/])|\bnot\b", rest))
+    return bool(re.search(r"\( ?[A-Za-z] ?\)|(?<![\w\\])[A-J](?![\w])|^(?:or|and|[,;/+*^])|\bnot\b", rest))

@@ -52,14 +52,14 @@ def equivalent(answer: str, gold: str, question: str, algebra: Algebra) -> bool:
 def read_gold(gold: str) -> str:
     """The respelled gold. One that is a worked solution stands for the answer that it boxes or states."""
     if re.search(r"\\boxed|\\fbox|#### |(?i:final answer is)", gold):
-        gold = stated_answer(gold) or gold
+        gold = stated_answer(gold) or gold  # `respell` drops a box that was never closed
     return gold if len(gold) > MAX_ANSWER_CHARACTERS else respell(gold)
 
 
 def _depth(text: str) -> int:
     depth = deepest = 0
     for bracket in re.findall(r"[(\[{}\])]", text):
-        depth += 1 if bracket in "([{" else -1
+        depth = depth + 1 if bracket in "([{" else max(depth - 1, 0)
         deepest = max(deepest, depth)
     return deepest
 
@@ -77,7 +77,7 @@ def _same_choice(answer: str, gold: str, context: Context) -> bool | None:
     options = options_of(context.question)
     if picked and options and picked[0] not in options:
         picked = None
-    if wanted and (wanted[0] in options or (not wanted[1] and gold != gold.lower())):
+    if wanted and (wanted[0] in options or (not wanted[1] and re.search("[A-J]", gold))):
         letter = wanted[0]
     elif picked and options:
         letter = picked[0]
@@ -111,9 +111,7 @@ def _same(answer: str, gold: str, context: Context) -> bool:
     if len(given) == len(wanted) == 1:
         if _same_member(peel(given[0]), peel(wanted[0]), context):
             return True
-    elif _same_with_commas(answer, gold) or (
-        not _joined_otherwise(answer, gold) and _same_list(given, wanted, context)
-    ):
+    elif _same_with_commas(answer, gold) or (_listed_alike(answer, gold) and _same_list(given, wanted, context)):
         return True
     regions = all(_REGION.search(text) or sequence(sides(text)[-1]) for text in (answer, gold))
     plain_pairs = sequence(answer) and sequence(gold)
@@ -130,9 +128,12 @@ def _same_with_commas(answer: str, gold: str) -> bool:
     return bool(re.fullmatch(r"-?\d+,\d{2,}", pair[0])) and pair[0].replace(",", ".") == pair[1]
 
 
-def _joined_otherwise(answer: str, gold: str) -> bool:
-    """`x > 1 or x < 3` is not `x > 1 and x < 3`."""
-    return bool(re.search(structure.INEQUALITY, gold)) and (" or " in answer) != (" or " in gold)
+def _listed_alike(answer: str, gold: str) -> bool:
+    """A set is not a tuple, and `x > 1 or x < 3` is not `x > 1 and x < 3`."""
+    for one, other in ((answer, gold), (gold, answer)):
+        if sequence(one) and other.startswith(r"\{"):
+            return False
+    return not re.search(structure.INEQUALITY, gold) or (" or " in answer) == (" or " in gold)
 
 
 def _same_list(given: list[str], wanted: list[str], context: Context) -> bool:
@@ -143,7 +144,7 @@ def _same_list(given: list[str], wanted: list[str], context: Context) -> bool:
         single = given[0] if len(given) == 1 else wanted[0]
         brackets, entries = sequence(sides(single)[-1]) or ("", [])
         listed = re.search(r"(?i)\ball\b", context.question) and not all(map(name_of, wanted))
-        if brackets != "()" and len(entries) < 3 or (len(given) == 1 and len(entries) == 2 and listed):
+        if (brackets != "()" and len(entries) < 3) or (len(given) == 1 and len(entries) == 2 and listed):
             return False
         entries = structure.as_assignments(single) or entries
         given, wanted = (entries, wanted) if len(given) == 1 else (given, entries)

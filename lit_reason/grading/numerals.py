@@ -42,8 +42,9 @@ class Number:
 @lru_cache(maxsize=8192)
 def read_number(text: str) -> Number | None:
     """An integer, decimal, fraction, mixed number, repeating decimal, small power, or a number in e-notation."""
+    euler = re.search(r"\de [+-]|\de[+-] ", text)  # 2e - 1 is not 0.2
     text = compact(text)
-    if len(text) > _MAX_CHARACTERS:
+    if euler or len(text) > _MAX_CHARACTERS:
         return None
     try:
         number = _unsigned(text[1:] if text[:1] in "+-" else text)

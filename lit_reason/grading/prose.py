@@ -7,6 +7,9 @@ from lit_reason.grading.markers import Marker, find_boxes
 
 _TAIL = 3000  # characters at the end of a reply in which a closing sentence is looked for
 _LINE = 400  # characters after "the answer is"
+_MAX_WORDS = 30
+# "The answer is correct" names no answer.
+_VERDICTS = {"correct", "right", "wrong", "incorrect", "consistent", "reasonable", "indeed", "that", "the", "in", "as"}
 _SPECIAL_TOKENS = re.compile(r"(?:\s{0,4}(?:<[|｜][^<>]{1,30}[|｜]>(?:user|assistant)?|</s>|</answer>)){1,4}\s*\Z")
 _STATEMENT = re.compile(
     r"(?i:(?P<final>final )?answer(?: ?\d{1,4}(?=\*{0,2}:))?(?:\*{0,2}:| (?:is|should be|would be|must be)\b:?))"
@@ -17,9 +20,11 @@ _NUMBER = r"(?:\d{1,3}(?:(?:,|,\\!|\{,\}| )\d{3}){1,9}(?!\d)|\d{1,99}(?:,\d\d(?!
 _VALUE = re.compile(
     r"\$\$[^$]{1,400}\$\$|\\\[(?s:.{1,400}?)\\\]|\\\(.{1,400}?\\\)"
     r"|(?<![\\\d])\$(?!\d[\d,.]{0,20}(?: [a-z]{2}|[.,] | [-+*=/x] \$))(?:\\\$|[^$\n]){1,400}\$(?!\d)"
+    r"|(?<!\w)[(\[][-\d./ ]{1,20}(?:,[-\d./ ]{1,20}){1,5}[)\]]"
     r"|-?\\[dt]?frac\{[^{}]{1,40}\}\{[^{}]{1,40}\}"
     rf"|(?<![\w.^/])(?:-(?<![)}}]-))?(?:\\?\$)?(?:{_NUMBER})"
-    r"(?:[eE][+-]?\d{1,3}| ?(?:[x×*]|\\times) ?10\^\{?-?\d{1,3}\}?|(?:[/:^]| \d{1,3}/)\d{1,9}|[√π]\d{0,9})?(?![A-Z]\w|\d)"
+    r"(?:[eE][+-]?\d{1,3}| ?(?:[x×*]|\\times) ?10\^\{?-?\d{1,3}\}?"
+    r"|(?:[/:^]| \d{1,3}/)\d{1,9}|[√π]\d{0,9})?(?![A-Z]\w|\d)"
 )
 _UNIT_AFTER = re.compile(r" ?(?:\\?%|(?:percent|pct|thousand|million|billion|[cmk]m|kg)\b(?![/²³^]))")
 _JOINER = re.compile(r" ?(?:,|,? ?(?:and|or)) ?")
@@ -93,13 +98,15 @@ def _said(text: str, *, values_only: bool) -> str | None:
         if verb and values[0][0] > 0:
             start, end = verb[-1]
         return sentence[start:end]
-    return sentence if len(sentence.split()) <= 3 and not values_only else None
+    words = sentence.split()
+    return sentence if 0 < len(words) <= _MAX_WORDS and not (values_only or _VERDICTS & set(words)) else None
 
 
 def _is_bare(text: str) -> bool:
     """Whether the text is an answer and nothing else: maths without words, or a single word."""
     if re.fullmatch(r"[^\W\d]+\.?", text):
-        return True
+        return text.rstrip(".") not in _VERDICTS
+    text = re.sub(r"(?<=\d)(?:and|or)", " ", text)
     text = re.sub(
         r"\\(?:text[a-z]*|mathrm|mbox|begin|end) ?\{[^{}]*\}|\\[a-zA-Z]+|\b(?:and|or|sqrt|sin|cos|log)\b", "", text
     )

@@ -111,7 +111,7 @@ def _choose(boxes: list[_Box], problem_count: int) -> list[_Box | None]:
     spoken = [box for box in boxes if not box.thinking]
     best = {box.problem: box for box in boxes if box.thinking}
     if problem_count == 1:
-        best |= {0: box for box in spoken if box.problem in (None, 0)}
+        best |= {box.problem or 0: box for box in spoken}
     else:
         in_place = all(not box.labelled and box.problem in (None, index) for index, box in enumerate(spoken))
         if in_place and len(spoken) == problem_count:

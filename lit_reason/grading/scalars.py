@@ -123,7 +123,12 @@ def _same_ratio(answer: str, gold: str, context: Context) -> bool | None:
     for text in (answer, gold):
         # 7:32 may be a ratio, but nobody leaves one as 3:30 or writes it as 1:05.
         clock = _CLOCK.fullmatch(compact(text))
-        if clock and clock[2] and not re.search(r"(?i)\bratio\b", context.question):
+        if (
+            clock
+            and clock[2]
+            and (clock[4] or len(given) != len(wanted))
+            and not re.search(r"(?i)\bratio\b", context.question)
+        ):
             terms = [part for part in clock.groups()[:3] if part]
             if clock[4] or math.gcd(*map(int, terms)) != 1 or any(term[0] == "0" for term in terms):
                 return False

@@ -35,12 +35,13 @@ _BEFORE_UNWRAPPING = [
     (r"(?<!\\)\$\s*,\s*\$", ", "),
     (r"\\\$", DOLLAR),
     (r"\$|(?<!\\)\\[()\[\]]|^\*\*|\*\*\.?$", ""),
+    (r" ?\{ ?, ?\}", "{,}"),
     (r"(?<=\d)(?:,\\!\s*|\{,\}|\\[,! ]|~)(?=\d{3}(?!\d))", ""),
     (r"(?<=\d)\{,\}(?=\d)", "."),
     (rf"\\(?:left|right|[bB]igg?[lr]?){_END}(?:\.(?!\d))?|\\(?:display|text)style|\\phantom ?(?:\{{[^{{}}]*\}}|-)", ""),
     (r"(?<!\\)\\!", ""),
     (r"(\\\\)|\\(?:[,;:\s]|q?quad|$)|~", r"\1 "),
-    (rf"\\(?:text|mathrm|operatorname)\s*\{{\s*({FUNCTIONS})\s*\}}", r"\\\1 "),
+    (rf"\\(?:text|mathrm|operatorname)\s*\{{\s*({FUNCTIONS})\s*\}}(?= ?[\w(\\])", r"\\\1 "),
     (r"\\(?:mathrm|text)\{([ei])\}|\\mathrm\{(d)\}|\{\\rm ([eid])\}|\{(e)\}(?=\^)", r" \1\2\3\4"),
 ]
 _AFTER_UNWRAPPING = [
@@ -48,7 +49,7 @@ _AFTER_UNWRAPPING = [
     (r"\\[dtc]frac", r"\\frac"),
     (r"\\[dt]binom", r"\\binom"),
     (r"\*\*", "^"),
-    (rf"\\times{_END}|\\ast{_END}|(?<!\^)(?<!\^\{{)\*", r"\\cdot "),
+    (rf"\\times{_END}|\\ast{_END}|(?<=\d) ?x ?(?=10\^)|(?<!\^)(?<!\^\{{)\*", r"\\cdot "),
     (rf"\\leq?(?:slant)?{_END}|<=", r"\\le "),
     (rf"\\geq?(?:slant)?{_END}|>=", r"\\ge "),
     (rf"\\neq{_END}|(?<= )!=|(?<=^[a-z])!=|\\not ?=", r"\\ne "),

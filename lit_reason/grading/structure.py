@@ -81,7 +81,9 @@ def items(text: str) -> list[str]:
                 members.append(re.sub(r"(^|[=({,] ?)\+ ?", r"\1", signed))
         else:
             members.append(member)
-    return members
+    # A solution given twice is one solution, but a repeated number may be a double root or another part's answer.
+    solutions = {compact(member): index for index, member in enumerate(members) if sequence(member)}
+    return [member for index, member in enumerate(members) if solutions.get(compact(member), index) == index]
 
 
 def sequence(text: str) -> tuple[str, list[str]] | None:

@@ -24,12 +24,12 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def _or_else(default: Result) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+def _or_else(default: bool | None) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """What cannot be parsed or computed is not shown to be equal. The parser raises plain Exceptions."""
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @functools.wraps(function)
-        def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
             try:
                 return function(*args, **kwargs)
             except MemoryError:
@@ -45,8 +45,12 @@ def _or_else(default: Result) -> Callable[[Callable[Arguments, Result]], Callabl
 class SympyAlgebra:
     """`scalars.Algebra` on sympy."""
 
+    @_or_else(None)
     def value(self, text: str) -> Fraction | None:
-        return _value(text)
+        number = parse(text).doit()
+        number = number if number.is_Rational else sympy.Rational(number.evalf(_DIGITS))
+        # A value far beyond any written decimal would only be slow to compare.
+        return Fraction(number.p, number.q) if max(number.p.bit_length(), number.q.bit_length()) < 10_000 else None
 
     @_or_else(False)
     def same_expression(self, answer: str, gold: str, question: str, factor: Fraction) -> bool:
@@ -80,17 +84,6 @@ class SympyAlgebra:
             one[2:] == other[2:] and _equal(one[0], other[0]) and _equal(one[1], other[1])
             for one, other in zip(first, second, strict=True)
         )
-
-
-def _value(text: str) -> Fraction | None:
-    try:
-        number = parse(text).doit()
-        number = number if number.is_Rational else sympy.Rational(number.evalf(_DIGITS, chop=False))
-        return Fraction(number.p, number.q)
-    except MemoryError:
-        raise
-    except Exception:
-        return None
 
 
 def _pieces(region: Any) -> list[tuple[Any, Any, bool, bool]]:
@@ -135,10 +128,7 @@ def _equal(given: Any, wanted: Any) -> bool:
             agreed += first != 0 or given.doit() == 0 or wanted == 0
         if agreed >= 2:
             return True
-    return bool(
-        verify(wanted - given, sympy.S.Zero, timeout_seconds=None)
-        or verify(wanted + 1, given + 1, timeout_seconds=None)
-    )
+    return bool(verify(wanted, given, timeout_seconds=None))
 
 
 def _proportional(given: Any, wanted: Any, directed: bool) -> bool:
@@ -149,39 +139,40 @@ def _proportional(given: Any, wanted: Any, directed: bool) -> bool:
 
 
 def _probes(given: Any, wanted: Any) -> Iterator[tuple[Any, Any]]:
-    """Both values at seeded points: integers for letters that count, and more points for functions with steps."""
-    symbols = sorted(given.free_symbols | wanted.free_symbols, key=str)
+    """Both values at each point where both are finite, and real unless the expressions are complex."""
     both = sympy.Tuple(given, wanted)
-    stepped, counting = both.has(*_STEPPED), both.has(*_COUNTING)
-    # With several letters, as in physics, they are taken to be positive unless bars say otherwise.
-    signed = both.has(sympy.Abs) or (len(symbols) == 1 and not counting)
+    binds = both.has(sympy.Sum, sympy.Product)
+    for point in _points(both):
+        first, second = ((side.subs(point) if binds else side.xreplace(point)).doit() for side in (given, wanted))
+        numbers = (first.evalf(15), second.evalf(15))
+        if all(number.is_number and number.is_finite and (number.is_real or both.has(sympy.I)) for number in numbers):
+            yield first, second
+
+
+def _points(expressions: Any) -> Iterator[dict[Any, Any]]:
+    """Seeded values for the letters: integers for those that count, and a wider range for functions with steps."""
+    symbols = sorted(expressions.free_symbols, key=str)
+    counting = expressions.has(*_COUNTING)
+    stepped = expressions.has(*_STEPPED)
+    # Several letters, as in physics, are taken to be positive unless bars say otherwise.
+    signed = expressions.has(sympy.Abs) or len(symbols) == 1
     draw = random.Random(0)
-    for index in range(36 if stepped else 10 if counting else 6):
+    for index in range(36 if stepped else 12 if counting else 8):
+        size = 10 ** (index % 4 + 1) if stepped and not counting else 12
         point = {}
         for symbol in symbols:
-            size = 10 ** (index % 4 + 1) if stepped and not counting else 12
             if counting or symbol.name[0] in "kmnKMN":
-                point[symbol] = sympy.Integer(
-                    draw.randint(2, size) if len(symbols) > 1 else 2 + index + draw.randrange(size) * (size > 12)
-                )
+                in_turn = len(symbols) == 1 and size <= 12  # so that every small residue comes up
+                point[symbol] = sympy.Integer(2 + index if in_turn else draw.randint(2, size))
             else:
-                sign = (
-                    draw.choice((-1, 1))
-                    if signed and index > 2 and len(symbols) > 1
-                    else -1
-                    if signed and index % 3 == 2
-                    else 1
-                )
-                point[symbol] = sign * sympy.Rational(draw.randint(1, 100 * size if index % 2 else 100), 101)
-        values = [side.subs(point).doit() if counting else side.xreplace(point).doit() for side in (given, wanted)]
-        numbers = [value.evalf(15) for value in values]
-        if all(number.is_number and number.is_finite and (number.is_real or both.has(sympy.I)) for number in numbers):
-            yield values[0], values[1]
+                sign = draw.choice((-1, 1)) if signed and index >= 3 else 1
+                point[symbol] = sympy.Rational(sign * draw.randint(1, 100 * size if index % 2 else 100), 101)
+        yield point
 
 
 def _close(given: Any, wanted: Any) -> bool:
     """Equal exactly if the difference is rational, else to 100 digits."""
-    if not (given.is_finite is not False and wanted.is_finite is not False):
+    if given.is_finite is False or wanted.is_finite is False:
         return given == wanted and given in (sympy.oo, -sympy.oo)
     difference = given - wanted
     if difference.is_Rational:

@@ -27,7 +27,7 @@ _ALSO_PRODUCTS = {"mg", "ms", "nm", "dm", "pc", "ha", "um", "qt", "Pa"}
 # Words that change or qualify the value, so that dropping them would accept a hedge or another number.
 _QUALIFIERS = {*NUMBER_WORDS, *SCALES, "or", "and", "not", "maybe", "if", "unless", "except", "than", "least"}
 _QUALIFIERS |= {"most", "plus", "minus", "over", "root", "factorial", "half", "halve", "third", "fourth", "fifth"}
-_QUALIFIERS |= {"tenth", "hundredth", "thousandth", "negative", "wrong", "incorrect", "but", "to", "through", "is"}
+_QUALIFIERS |= {"tenth", "hundredth", "thousandth", "negative", "k", "wrong", "incorrect", "but", "to", "through", "is"}
 
 _CURRENCY = re.compile(rf"(-?) ?([{DOLLAR}€£¥₹]) ?(.+)")
 _UNIT_START = re.compile(rf"(?:\\mu ?)?{TEXT}|[°%{DOLLAR}€£¥¢Å]|\\Omega|(?<=[\d}} ])(?<!\\)[a-zA-Z]{{2,}}")
@@ -88,7 +88,7 @@ def read_unit(text: str) -> Unit | None:
                 return None
             powers[-1] = (powers[-1][0], powers[-1][1] * int(exponent or (2 if word[0] == "s" else 3)))
         elif word:
-            if {word.lower(), word.lower().removesuffix("s")} & _QUALIFIERS:
+            if word != "K" and {word.lower(), word.lower().removesuffix("s")} & _QUALIFIERS:
                 return None
             powers.append((_name(word), sign * pending))
             pending = 1

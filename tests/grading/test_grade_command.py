@@ -1,0 +1,82 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from lit_reason.cli import main
+
+ROWS = [
+    {"id": 1, "gold": "1/2", "response": "so \\boxed{0.5}"},
+    {"id": 2, "gold": 25, "response": "The answer is 25."},
+    {"id": 3, "gold": "work\n#### 7", "response": "\\boxed{8}"},
+    {"id": 4, "gold": None, "response": None},
+]
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def graded(source, *flags):
+    output = f"{source}.graded/out.jsonl"
+    main(["grade", str(source), f"--output={output}", *flags])
+    with open(output) as lines:  # noqa: PTH123
+        return [json.loads(line) for line in lines]
+
+
+def test_rows_come_back_in_order(tmp_path, capsys):
+    added = [("0.5", True), (None, False), ("8", False), (None, False)]
+    expected = [
+        row | {"answer": answer, "correct": correct} for row, (answer, correct) in zip(ROWS, added, strict=True)
+    ]
+    assert graded(write(tmp_path / "in.jsonl", ROWS)) == expected
+    assert capsys.readouterr().out.splitlines() == [
+        "1 of 4 correct (25.0%), strict mode",
+        "1 wrong, 2 with no answer, 0 stopped at a limit",
+        "warning: 1 with no usable gold, counted as not correct, at line 4",
+    ]
+
+
+def test_lenient(tmp_path, capsys):
+    assert [row["correct"] for row in graded(write(tmp_path / "in.jsonl", ROWS), "--lenient")] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+    assert "lenient mode" in capsys.readouterr().out
+
+
+def test_a_spreadsheet_export_with_other_names(tmp_path):
+    source = tmp_path / "in.csv"
+    source.write_bytes('\ufeffProblem;answer;Said\r\n"Pick.\n(A) red\n(B) blue";B;\\boxed{blue}\r\n'.encode())
+    (row,) = graded(source, "--response_column=said")
+    assert (row["gold"], row["answer"], row["correct"]) == ("B", "blue", True)
+
+
+@pytest.mark.parametrize(
+    ("rows", "output", "message"),
+    [
+        ([{"gold": "1", "text": "x"}], "out.jsonl", "--response_column"),
+        ([{"gold": "1", "Gold": "2", "response": "x"}], "out.jsonl", "could be the gold"),
+        ([*ROWS, {"gold": "1", "response": ["a", "b"]}], "out.jsonl", "line 5"),
+        (ROWS, "in.jsonl", "is the input file"),
+        (ROWS, "out.csv", "JSON Lines"),
+        (ROWS, ".", "directory"),
+    ],
+)
+def test_bad_input_is_named_and_loses_nothing(tmp_path, capsys, rows, output, message):
+    source = write(tmp_path / "in.jsonl", rows)
+    (tmp_path / "out.jsonl").write_text("earlier")
+    before = {path: path.read_text() for path in tmp_path.iterdir()}
+    with pytest.raises(SystemExit):
+        main(["grade", source, f"--output={tmp_path / output}"])
+    assert message in capsys.readouterr().err
+    assert {path: path.read_text() for path in tmp_path.iterdir()} == before
+
+
+def test_it_imports_no_torch(tmp_path):
+    script = "import sys; from lit_reason.cli import main; main(); assert not {'torch', 'sympy'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script, "grade", write(tmp_path / "in.jsonl", ROWS)], check=True)
