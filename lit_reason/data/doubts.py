@@ -10,9 +10,9 @@ _DOUBTFUL = re.compile(
     rf"|(?P<date>\d\d?-{_MONTH}|{_MONTH}-\d\d)"
 )
 _CURES = {
-    "comma": "is read as a list: if it is one number, write a decimal point",
-    "grouped": "is read as a list: if it is one number, write it as 1234.5",
-    "negative": "is not read as negative: if it is, put a minus sign before it",
+    "comma": "may be graded as a list: if it is one number, write a decimal point",
+    "grouped": "may be graded as a list: if it is one number, write it as 1234.5",
+    "negative": "may not be graded as negative: if it is, put a minus sign before it",
     "date": "may be a fraction that a spreadsheet made a date: if so, format the column as text and retype it",
 }
 _PROSE_CURE = "if it is a worked solution, put its result in \\boxed{}"

@@ -181,9 +181,9 @@ def test_equal_claims_are_refused_and_unequal_ones_mentioned(read):
 @pytest.mark.parametrize(
     ("answers", "note"),
     [
-        (["3", "12,5"], "line 2: the answer 12,5 is read as a list"),
-        (["0.5", "1.234,5"], "line 2: the answer 1.234,5 is read as a list"),
-        (["2-"], "line 1: the answer 2- is not read as negative"),
+        (["3", "12,5"], "line 2: the answer 12,5 may be graded as a list"),
+        (["0.5", "1.234,5"], "line 2: the answer 1.234,5 may be graded as a list"),
+        (["2-"], "line 1: the answer 2- may not be graded as negative"),
         (["02-Jan"], "line 1: the answer 02-Jan may be a fraction"),
         (["So we add. " * 30 + "Then 7."], "line 1: the answer has 337 characters"),
         (["1,3", "0.5"], None),
