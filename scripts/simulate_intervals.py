@@ -67,6 +67,9 @@ WORLDS = {
     "300 x 2, N = 5": World(300, 2, 5),
     "200 x 1, 95% right": World(200, 1, skill=4.4),
     "100 x 8, 95% right": World(100, 8, skill=4.4),
+    "30 x 16, 95% right": World(30, 16, skill=4.4),
+    "30 x 16, 10% right": World(30, 16, skill=-3.3),
+    "15 x 4": World(15, 4),
 }
 
 
@@ -114,8 +117,8 @@ def simulate(*, trials: int = 2000) -> None:
     Args:
         trials: Simulated evaluations for each cell.
     """
-    # With 60 problems, "no loss seen" is only just rare enough at this margin: the hardest case for the verdict.
-    flawless = {f"{n} x {k}, all right": World(n, k, skill=50) for n, k in ((40, 1), (60, 1), (100, 8))}
+    # With 64 problems, "no loss seen" is only just rare enough at this margin: the hardest case for the verdict.
+    flawless = {f"{n} x {k}, all right": World(n, k, skill=50) for n, k in ((40, 1), (64, 1), (100, 8))}
     for title, measure, worlds in (("covered", coverage, WORLDS), ("wrongly shown", wrongly_shown, WORLDS | flawless)):
         results = {name: measure(world, trials) for name, world in worlds.items()}
         rows = [[name, *(f"{share:.1%}" for share in shares.values())] for name, shares in results.items()]

@@ -14,6 +14,7 @@ import numpy as np
 
 RESAMPLES = 4000
 TAILS = (0.025, 0.975)
+NORMAL_QUANTILE = 1.96
 WORST_CASE_TAIL = 0.04  # leaves room under 5% for the noise of resampling
 MIN_PROMPTS = 5  # fewer say nothing about the spread of a token count
 MAX_BLOCKS = 1000  # more prompts are merged at random, which keeps the variance and bounds the work
@@ -37,12 +38,17 @@ class Bootstrap:
         self._set = np.unique(set_name[first].astype(str), return_inverse=True)[1]
 
     def share(self, values: np.ndarray) -> Estimate:
-        """The mean of values in [0, 1]. Half a prompt at each end makes it Jeffreys' interval for plain counts."""
-        return self._bounded_mean(values, prior=(0.0, 1.0), limits=(0.0, 1.0))
+        """The mean of values in [0, 1]; for plain counts, Jeffreys' interval.
+
+        The prior is half a prompt on each side, as far out as the furthest prompt and at least half the range.
+        """
+        mean = float(values.mean())
+        reach = max(self._reach(values - mean), 0.5)
+        return self._bounded_mean(values, prior=(max(mean - reach, 0.0), min(mean + reach, 1.0)), limits=(0.0, 1.0))
 
     def share_change(self, changes: np.ndarray) -> Estimate:
         """The mean of paired changes in [-1, 1]. The prior is half a prompt each way, as far as any prompt moved."""
-        reach = float(np.abs(self._totals(changes) / self._sizes).max()) or 1.0
+        reach = self._reach(changes)
         return self._bounded_mean(changes, prior=(-reach, reach), limits=(-1.0, 1.0))
 
     def worst_share_change(self, changes: np.ndarray) -> float:
@@ -66,7 +72,9 @@ class Bootstrap:
         error = float(np.linalg.norm(tops - bottoms))
         if error < 1e-12:
             return Estimate(value, value, value)
-        low, high = np.quantile(_studentised_log_ratios(tops, bottoms), TAILS, method="nearest")
+        low, high = np.quantile(_studentised_log_ratios(tops, bottoms, error), TAILS, method="nearest")
+        # Two or three prompts that differ look like a skew, and would pull one end in: keep the normal interval too.
+        low, high = min(low, -NORMAL_QUANTILE), max(high, NORMAL_QUANTILE)
         with np.errstate(over="ignore"):
             return Estimate(value, float(value * np.exp(-high * error)), float(value * np.exp(-low * error)))
 
@@ -89,6 +97,10 @@ class Bootstrap:
         weights = np.random.default_rng(1).standard_gamma(prior_weight, (RESAMPLES, len(prior)))
         sums = _dirichlet_weights(len(prompts)) @ prompts + weights @ made_up
         return sums[:, 0] / sums[:, 1]
+
+    def _reach(self, deviations: np.ndarray) -> float:
+        """The largest of any prompt's. Where there is none, nothing says that one would be small."""
+        return float(np.abs(self._totals(deviations) / self._sizes).max()) or 1.0
 
     def _totals(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self._prompt, values)
@@ -121,11 +133,12 @@ def _times_drawn(prompts: int) -> np.ndarray:
     return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(float)
 
 
-def _studentised_log_ratios(tops: np.ndarray, bottoms: np.ndarray) -> np.ndarray:
+def _studentised_log_ratios(tops: np.ndarray, bottoms: np.ndarray, error: float) -> np.ndarray:
     """log(ratio) / its standard error in each resample, for columns that each sum to 1."""
     sums = _times_drawn(len(tops)) @ np.column_stack([tops, bottoms, tops**2, tops * bottoms, bottoms**2])
     top, bottom, top2, both, bottom2 = sums.T
     with np.errstate(divide="ignore", invalid="ignore"):
         variance = top2 / top**2 - 2 * both / (top * bottom) + bottom2 / bottom**2
-        studentised = np.log(top / bottom) / np.sqrt(np.maximum(variance, 0))
+        # Where most prompts are alike, as at a limit, a resample can have no spread at all.
+        studentised = np.log(top / bottom) / np.sqrt(np.maximum(variance, (error / 4) ** 2))
     return np.where(np.isnan(studentised), np.where(top > bottom, np.inf, -np.inf), studentised)

@@ -48,6 +48,7 @@ _CURVES = {  # title: the columns drawn solid and dashed, and whether they are s
     "EMA of the pass ratio": (["pass_ratio/ema"], True),
     "Seconds a step": (["time/step"], False),
 }
+_STEADY = ("val/accuracy", "val/tokens_per_problem", "budget/tokens", "pass_ratio/ema")  # drawn without smoothing
 _Arguments = ParamSpec("_Arguments")
 
 
@@ -98,7 +99,7 @@ def training_plot(runs: Sequence[Run]) -> Figure:
         for index, run in enumerate(runs):
             for column, dashes in zip(columns, ("-", "--"), strict=False):
                 if column in run.metrics:
-                    _draw_series(panel, run.metrics[column], f"C{index}", dashes, smooth=column.startswith("train/"))
+                    _draw_series(panel, run.metrics[column], f"C{index}", dashes, smooth=column not in _STEADY)
         panel.set(title=title, xlabel="step")
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         if shares:
@@ -139,13 +140,14 @@ def scaling_plot(curve: Sequence[ScalePoint]) -> Figure:
 @_as_png
 def length_plot(found: Mapping[str, LengthBins]) -> Figure:
     ks = sorted({each.k for each in found.values()} - {1})
-    figure, panels = _panels(2 if ks else 1, list(found))
+    labels = [f"{label}, k = {each.k}" if len(ks) > 1 else label for label, each in found.items()]
+    figure, panels = _panels(2 if ks else 1, labels)
     for index, each in enumerate(found.values()):
         look: dict[str, Any] = {"color": f"C{index}", "marker": _marker(index)}
         panels[0].plot(each.z, each.pass_at_1, **look)
         if each.k > 1:
             panels[1].plot(each.z, each.pass_at_k, **look)
-    for panel, title in zip(panels, ["pass@1", ", ".join(f"pass@{k}" for k in ks)], strict=False):
+    for panel, title in zip(panels, ["pass@1", f"pass@{ks[0]}" if len(ks) == 1 else "pass@k"], strict=False):
         panel.set(title=title, xlabel="length, standardised within each problem")
         _as_shares(panel)
     return figure

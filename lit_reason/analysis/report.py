@@ -62,7 +62,6 @@ def write_report(runs: list[Run], output: Path, margin: float) -> Path:
         scaled=scaled,
         reflections=_reflection_table(reflections),
         alone={label: examples.on_their_own(each) for label, each in evaluations.items() if label not in compared},
-        margin=margin,
     )
     try:
         output.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lit_reason.analysis.evaluation import Evaluation, Unfinished, evaluation_folders, read_first_and_last, skipped_note
-from lit_reason.analysis.scaling import ScalePoint, read_curve
+from lit_reason.analysis.scaling import ADVICE_FILE, ScalePoint, read_curve
 from lit_reason.errors import UserError, require
 
 Series = dict[float, float]  # value by step
@@ -24,6 +24,7 @@ class Run:
     evaluations: dict[str, Evaluation]  # the first and the last, by label
     metrics: dict[str, Series]
     curve: list[ScalePoint]
+    advice: list[str]  # as `scale` gave it, with its own margin
     notes: list[str]
 
 
@@ -74,7 +75,9 @@ def _read_run(name: str, folder: Path) -> Run:
     metrics = read_metrics(folder / "metrics.csv") if (folder / "metrics.csv").is_file() else {}
     if not (evaluations or curve or metrics):
         raise UserError(notes[0] if notes else f"{folder} has no eval/, scale/ or metrics.csv: give a run folder")
-    return Run(name, evaluations, metrics, curve, notes)
+    concluded = (folder / ADVICE_FILE).is_file()
+    advice = (folder / ADVICE_FILE).read_text(encoding="utf-8-sig", errors="replace").splitlines() if concluded else []
+    return Run(name, evaluations, metrics, curve, advice, notes)
 
 
 def _number(cell: str | None) -> float:

@@ -14,9 +14,11 @@ from lit_reason.analysis.intervals import Bootstrap, Estimate
 from lit_reason.analysis.pairing import Pairs, pair
 from lit_reason.analysis.scores import Scores, score
 from lit_reason.analysis.verdict import Outcome, Verdict, check_margin, judge
-from lit_reason.analysis.wording import Table, amount, counted, describe_model, percent, points, relative
+from lit_reason.analysis.wording import Table, amount, counted, describe_model, margin_words, percent, points, relative
 from lit_reason.errors import require
 from lit_reason.terminal import one_line, table
+
+ADVICE_FILE = "recommendation.txt"
 
 
 @dataclass(frozen=True)
@@ -36,29 +38,38 @@ class ScalePoint:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """A setting judged against the reference on problems that had no say in choosing it."""
+
+    point: ScalePoint
+    problems: int
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
 class Recommendation:
     reference: ScalePoint
-    candidate: ScalePoint | None  # the cheapest within the margin on the choosing half
     chosen_on: int
-    confirmed_on: int = 0
-    verdict: Verdict | None = None
+    candidates: list[ScalePoint]  # each is cheaper, and less safe, than the one before
+    trials: list[Trial]  # of the candidates in order, up to the first that is not confirmed
 
     @property
     def setting(self) -> ScalePoint:
-        confirmed = self.verdict and self.verdict.outcome is Outcome.SHOWN
-        return self.candidate if self.candidate and confirmed else self.reference
+        confirmed = [trial.point for trial in self.trials if trial.verdict.outcome is Outcome.SHOWN]
+        return confirmed[-1] if confirmed else self.reference
 
 
 def conclude_scaling(run_folder: Path, margin: float) -> str:
-    """Write `scale.csv` and `scale.png` from the evaluations in `scale/`; return the table and the recommendation."""
+    """Write `scale.csv`, `scale.png` and the advice from the evaluations in `scale/`; return the table and advice."""
     from lit_reason.analysis.plots import scaling_plot
 
     curve = read_curve(run_folder)
     require(curve, f"{run_folder / 'scale'} holds no evaluation: make them with `lit-reason scale`")
-    advice = recommendation_lines(recommend(curve, margin), margin)
+    advice = "\n".join(map(one_line, _advice(recommend(curve, margin), margin)))
     replace_file(run_folder / "scale.csv", _as_csv(curve))
+    replace_file(run_folder / ADVICE_FILE, advice + "\n")
     (run_folder / "scale.png").write_bytes(scaling_plot(curve))
-    return "\n".join([table(curve_table(curve)), "", *map(one_line, advice)])
+    return f"{table(curve_table(curve))}\n\n{advice}"
 
 
 def read_curve(run_folder: Path) -> list[ScalePoint]:
@@ -73,46 +84,66 @@ def read_curve(run_folder: Path) -> list[ScalePoint]:
 
 
 def recommend(curve: list[ScalePoint], margin: float) -> Recommendation:
-    """Choose on one half of the problems and confirm on the other: the best of many settings is flattered by luck."""
+    """Choose on one half of the problems and confirm on the other: the best of many settings is flattered by luck.
+
+    Candidates are tried in a fixed order and the first failure ends the search, so the chance of confirming a bad one
+    is that of a single verdict.
+    """
     check_margin(margin)
     first_model = [point for point in curve if point.model == curve[0].model]
     reference = min(first_model, key=lambda point: (point.problems_per_prompt, -point.budget))
     choosing = _first_halves(reference.scores)
-    passing: list[tuple[float, ScalePoint, Pairs]] = []
+    candidates, trials = _candidates(reference, curve, choosing, margin), []
+    for point, pairs in candidates:
+        blocks = pairs.blocks()
+        unseen = pairs[~np.isin(blocks, blocks[choosing])]  # a prompt across the divide has had a say in the choice
+        if not len(unseen):
+            break
+        trials.append(Trial(point, len(unseen), judge(unseen, margin)))
+        if trials[-1].verdict.outcome is not Outcome.SHOWN:
+            break
+    return Recommendation(reference, int(choosing.sum()), [point for point, _ in candidates], trials)
+
+
+def _candidates(
+    reference: ScalePoint, curve: list[ScalePoint], choosing: np.ndarray, margin: float
+) -> list[tuple[ScalePoint, Pairs]]:
+    """The settings that save and look within the margin, the safest first, less those that a safer one undercuts."""
+    found = []
     for point in curve:
         pairs = pair(reference.scores, point.scores)
         require(
             len(pairs) == len(reference.scores) == len(point.scores),
             f"{point} was measured on other problems than {reference}: run `lit-reason scale` into a new folder",
         )
-        half = pairs[choosing]
-        if half.tuned.tokens.sum() < half.base.tokens.sum() and half.accuracy_change.mean() >= -margin - 1e-12:
-            passing.append((half.tuned.tokens.sum(), point, pairs))
-    if not passing:
-        return Recommendation(reference, None, int(choosing.sum()))
-    _, candidate, pairs = min(passing, key=lambda found: found[0])
-    blocks = pairs.blocks()
-    unseen = pairs[~np.isin(blocks, blocks[choosing])]  # a prompt across the divide has had a say in the choice
-    verdict = judge(unseen, margin) if len(unseen) else None
-    return Recommendation(reference, candidate, int(choosing.sum()), len(unseen), verdict)
+        seen = judge(pairs[choosing], margin)
+        if seen.token_ratio.high < 1 and seen.accuracy_change.value >= -margin - 1e-12:
+            found.append((-seen.accuracy_change.low, seen.token_ratio.value, point, pairs))
+    candidates, cheapest = [], 1.0
+    for _, ratio, point, pairs in sorted(found, key=lambda each: each[:2]):
+        if ratio < cheapest:
+            candidates.append((point, pairs))
+            cheapest = ratio
+    return candidates
 
 
-def recommendation_lines(found: Recommendation, margin: float) -> list[str]:
+def _advice(found: Recommendation, margin: float) -> list[str]:
     lines = [f"Reference: {found.reference}."]
-    within = f"within {100 * margin:g} points of it on the {counted(found.chosen_on, 'problem')} used to choose"
-    if found.candidate is None:
-        return [*lines, f"No cheaper setting is {within}.", "Recommendation: keep the reference."]
-    lines.append(f"The cheapest setting {within}: {found.candidate}.")
-    if found.verdict is None:
-        lines.append("No whole prompt is left to confirm it on: use more problems.")
-    else:
-        changes = f"accuracy {points(found.verdict.accuracy_change)}, tokens {relative(found.verdict.token_ratio)}"
-        lines += [f"On {counted(found.confirmed_on, 'other problem')}: {changes}.", *found.verdict.reasons]
-        if found.verdict.problems_needed:
-            lines.append(f"Half go to choosing, so run `scale` on about {2 * found.verdict.problems_needed:,}.")
+    within = f"cheaper and within {margin_words(margin)} on the {counted(found.chosen_on, 'problem')} used to choose"
+    if not found.candidates:
+        return [*lines, f"No setting is clearly {within}.", "Recommendation: keep the reference."]
+    lines.append(f"These are {within}. They are tried on the others, the safest first, until one fails.")
+    for trial in found.trials:
+        verdict = trial.verdict
+        changes = f"accuracy {points(verdict.accuracy_change)}, tokens {relative(verdict.token_ratio)}"
+        result = "Confirmed." if verdict.outcome is Outcome.SHOWN else " ".join(["Not confirmed.", *verdict.reasons])
+        lines.append(f"- {trial.point}, on {counted(trial.problems, 'problem')}: {changes}. {result}")
+        if verdict.problems_needed:
+            lines[-1] += f" Half go to choosing, so give `scale` about {2 * verdict.problems_needed:,}."
+    lines += [f"- {point}: not tried." for point in found.candidates[len(found.trials) :]]
     if found.setting is found.reference:
-        return [*lines, "Recommendation: keep the reference, as the cheaper setting is not confirmed."]
-    return [*lines, f"Recommendation: {found.setting}, confirmed."]
+        return [*lines, "Recommendation: keep the reference, as no cheaper setting is confirmed."]
+    return [*lines, f"Recommendation: {found.setting}."]
 
 
 def curve_table(curve: list[ScalePoint]) -> Table:

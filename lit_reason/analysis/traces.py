@@ -15,15 +15,20 @@ from lit_reason.records import EvalSample
 LENGTH_BINS = 16
 
 # DeepCompress had a model judge reflection. Counting phrases is a proxy for that, and knows only English.
+# Each pattern starts with plain letters, which `re` finds much faster than one pattern of alternatives.
 REFLECTION_MARKERS = {
-    "wait": r"wait(?=\s*[,.!?:;—–…-])|(?<=but )wait|hold on",
-    "hmm": r"hmm+",
-    "alternatively": r"alternatively|another (?:way|approach|method)|different (?:way|approach|method)",
-    "check": r"(?:double[- ]?|re-?)check\w*|let(?: me|['’]s| us) (?:just )?(?:check|verify|confirm|make sure)",
-    "rethink": r"re-?(?:think|consider|examine|calculate|compute|evaluate)|think again|start over|go back",
-    "mistake": r"made an? (?:mistake|error)|(?:can['’]t|cannot) be right|(?:doesn['’]t|does not) seem right",
+    "wait": [r"wait(?:(?=\s*[,.!?:;—–…-])|(?<=but wait))", "hold on"],
+    "hmm": ["hmm+"],
+    "alternatively": ["alternatively", "another (?:way|approach|method)", "different (?:way|approach|method)"],
+    "check": [
+        r"double[- ]?check\w*",
+        r"re-?check\w*",
+        "let(?: me|['’]s| us) (?:just )?(?:check|verify|confirm|make sure)",
+    ],
+    "rethink": ["re-?(?:think|consider|examine|calculate|compute|evaluate)", "think again", "start over", "go back"],
+    "mistake": ["made an? (?:mistake|error)", "can(?:['’]t|not) be right", "does(?:n['’]t| not) seem right"],
 }
-_MARKER = re.compile(r"\b(?:" + "|".join(f"(?P<{name}>{how})" for name, how in REFLECTION_MARKERS.items()) + r")\b")
+_PATTERNS = [(name, re.compile(how + r"\b")) for name, patterns in REFLECTION_MARKERS.items() for how in patterns]
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,9 @@ def length_bins(problems: Sequence[Sequence[EvalSample]]) -> LengthBins | None:
 
 
 def count_markers(text: str) -> Counter[str]:
-    return Counter(str(found.lastgroup) for found in _MARKER.finditer(text.lower()))
+    text = " " + text.lower()
+    found = ((name, match.start()) for name, pattern in _PATTERNS for match in pattern.finditer(text))
+    return Counter(name for name, start in found if not text[start - 1].isalnum())
 
 
 def reflection(rows: Sequence[EvalSample]) -> Reflection:

@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass
 from enum import Enum
 
-from lit_reason.analysis.intervals import MIN_PROMPTS, WORST_CASE_TAIL, Bootstrap, Estimate
+from lit_reason.analysis.intervals import MIN_PROMPTS, NORMAL_QUANTILE, WORST_CASE_TAIL, Bootstrap, Estimate
 from lit_reason.analysis.pairing import Pairs
-from lit_reason.analysis.wording import counted
+from lit_reason.analysis.wording import counted, margin_words
 from lit_reason.errors import require
 
 DEFAULT_MARGIN = 0.02
-_POWER = (1.96 + 0.84) ** 2  # a 95% interval clears a limit four times in five when variance * this < distance ** 2
+_POWER = (NORMAL_QUANTILE + 0.84) ** 2  # a limit is cleared four times in five if distance ** 2 > this * variance
 _UNSEEN = -math.log(WORST_CASE_TAIL)  # n prompts without a loss rule out a rate of this / n
 
 
@@ -43,7 +43,7 @@ def judge(pairs: Pairs, margin: float) -> Verdict:
     bootstrap = pairs.bootstrap()
     accuracy = bootstrap.share_change(pairs.accuracy_change)
     tokens = bootstrap.ratio(pairs.tuned.tokens, pairs.base.tokens)
-    allowed = f"the margin of {100 * margin:g} point{'' if margin == 0.01 else 's'}"
+    allowed = margin_words(margin)
 
     faults = [f"Accuracy fell by more than {allowed}."] if accuracy.high < -margin else []
     faults += ["It spends more tokens."] if tokens.low > 1 else []

@@ -32,6 +32,10 @@ def relative(ratio: Estimate) -> str:
     return _with_interval(ratio, lambda value: f"{100 * (value - 1):+z.1f}", "%")
 
 
+def margin_words(margin: float) -> str:
+    return f"the margin of {100 * margin:g} point{'' if margin == 0.01 else 's'}"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -1,0 +1,167 @@
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from lit_reason.analysis.comparison import compare
+from lit_reason.analysis.evaluation import read_evaluation
+from lit_reason.cli import main
+
+RIGHT = [1] * 300
+
+
+@pytest.fixture
+def command(capsys):
+    def command(*arguments):
+        try:
+            main(["compare", *map(str, arguments)])
+            code = 0
+        except SystemExit as stop:
+            code = stop.code
+        return code, "".join(capsys.readouterr())
+
+    return command
+
+
+@pytest.mark.parametrize(
+    ("correct", "tokens", "code", "said"),
+    [
+        (RIGHT, 60, 0, "Verdict: shown"),
+        (RIGHT, 100, 4, "No saving was measured"),
+        (RIGHT, 130, 3, "It spends more tokens"),
+        ([0] * 30 + [1] * 270, 60, 3, "Accuracy fell by more than the margin of 2 points"),
+        ([0] * 3 + [1] * 297, 60, 4, "problems are needed, not 300, if the measured changes hold"),
+        ([0] * 7 + [1] * 293, 60, 4, "problems are needed, not 300, if accuracy is in truth unchanged"),
+    ],
+)
+def test_verdicts_and_exit_codes(store, rows, command, correct, tokens, code, said):
+    found, text = command(store("base", rows(RIGHT)), store("tuned", rows(correct, tokens)))
+    assert (found, said in text) == (code, True)
+
+
+def test_a_small_flawless_set_proves_nothing(store, rows, command):
+    flawless = np.ones((30, 16))
+    nearly = np.where(np.arange(480).reshape(30, 16) == 0, 0, 1)
+    for name, correct in (("flawless", flawless), ("nearly", nearly)):
+        code, text = command(store("base", rows(flawless)), store(name, rows(correct, 50)))
+        assert code == 4
+        assert 160 <= int(re.search(r"About (\d+) problems are needed", text)[1]) <= 200
+    assert "can miss a rare failure" in text
+
+
+def test_one_run_folder_compares_its_first_and_last_finished_evaluations(store, rows, command, tmp_path):
+    for step, tokens in ((0, 100), (5, 90), (10, 60), (15, 10)):
+        last = store(f"run/eval/step-{step:06}", rows(RIGHT, tokens), step=step)
+    (last / "sums.jsonl").write_text("")
+    code, text = command(tmp_path / "run")
+    assert (code, "-40.0%" in text) == (0, True)
+    assert "step-000015 is unfinished, so step-000010 stands in" in text
+
+
+def test_cost_includes_the_prompt(store, rows, command):
+    base, tuned = rows([1, 0] * 5, 400, prompt_tokens=100.0), rows([1] * 8 + [0] * 2, 100, prompt_tokens=200.0)
+    _, text = command(store("base", base), store("tuned", tuned), "--input_price=2", "--output_price=10")
+    # (100 * 2 + 400 * 10) / 1e6 * 1000 / 0.5 and (200 * 2 + 100 * 10) / 1e6 * 1000 / 0.8
+    assert re.search(r"cost of 1,000 correct +8\.40 \[.*\] +1\.75 \[.*\] +-79\.2%", text)
+
+
+def test_the_problems_that_got_worse_are_listed_as_text(store, rows, command):
+    questions = ["Same?", "Slightly\nworse?", "Much \x1b[31mworse?", "Better?"]
+    base = store("base", rows([[1, 1], [1, 1], [1, 1], [0, 0]], question=questions))
+    tuned = store("tuned", rows([[1, 1], [1, 0], [0, 0], [1, 0]], question=questions))
+    assert (
+        "2 problems got worse and 1 got better.\n"
+        "  sums #2: 2/2 -> 0/2  Much \\x1b[31mworse?\n"
+        "  sums #1: 2/2 -> 1/2  Slightly worse?\n"
+    ) in command(base, tuned)[1]
+    assert "Slightly" not in command(base, tuned, "--worse=1")[1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "code", "named"),
+    [
+        ({"brief": True, "prompt_format": "other"}, 0, "brief: False -> True"),
+        ({"thinking": False}, 0, "thinking: True -> False"),
+        ({"token_limit": 64}, 0, "token_limit: 1000 -> 64"),
+        ({"seed": 7}, 0, "seed: 0 -> 7"),
+        ({"temperature": 0.0}, 4, "not comparable (temperature: 0.6 -> 0.0)"),
+        ({"top_p": 1.0}, 4, "not comparable (top_p: 0.9 -> 1.0)"),
+        ({"lenient": True, "brief": True}, 4, "not comparable (lenient: False -> True)"),
+        ({"prompt_format": "other"}, 4, "not comparable (prompt_format: wording -> other)"),
+    ],
+)
+def test_differences_in_settings_are_named(store, rows, command, changes, code, named):
+    found, text = command(store("base", rows(RIGHT)), store("tuned", rows(RIGHT, 60), **changes))
+    assert (found, named in text) == (code, True)
+
+
+def test_problems_pair_by_their_text(store, rows):
+    base = rows([1, 0, 1, 1, 0], question=["a", "b", "a", "c", "d"])
+    tuned = rows([0, 1, 1, 0], question=["b", "a", " a\r\n", "c"], gold=["1", "1", "1", "9"])
+    found = compare(read_evaluation(store("base", base)), read_evaluation(store("tuned", {"renamed": tuned})), 0.02)
+    assert found.pairs.accuracy_change.tolist() == [0, 0, 0]
+    assert [note.split(" side")[0] for note in found.notes] == [
+        "Left out: 2 problems of the base",
+        "Left out: 1 problem of the tuned",
+    ]
+
+
+def test_no_prompt_of_either_side_is_split_by_the_resampling(store, rows):
+    def compared(order):
+        base = read_evaluation(store("base", rows([1] * 60, problems_per_prompt=2)))
+        return compare(base, read_evaluation(store(str(order[0]), rows([1] * 60, 50, 3, order))), 0.02)
+
+    aligned = compared(range(60))
+    assert [np.unique(block).size for block in aligned.pairs.blocks().reshape(10, 6)] == [1] * 10
+    assert aligned.pairs.bootstrap().prompts == 10
+    shuffled = compared(np.random.default_rng(0).permutation(60))
+    assert shuffled.pairs.bootstrap().prompts < 5
+    assert "grouped problems differently" in shuffled.notes[-1]
+
+
+def test_a_loss_on_one_set_is_not_hidden_by_a_gain_on_another(store, rows, command):
+    base = {"easy": rows([0] * 100 + [1] * 200), "hard": rows([1] * 50, truncated=True)}
+    tuned = {"easy": rows(RIGHT, 50), "hard": rows([0] * 25 + [1] * 25, 50)}
+    _, text = command(store("base", base), store("tuned", tuned))
+    assert "On hard alone, accuracy fell" in text
+    assert "The base side met its limit of 1,000 tokens in 14% of samples" in text
+
+
+@pytest.mark.parametrize("problems", [1, 2, 6])
+@pytest.mark.parametrize("tokens", [(0, 0), (0, 5), (5, 0), (5, 3)])
+@pytest.mark.parametrize("margin", [0, 0.02])
+@pytest.mark.filterwarnings("error")
+def test_degenerate_evaluations_are_inconclusive_or_worse(store, rows, command, problems, tokens, margin):
+    sides = [store(side, rows([0] * problems, count)) for side, count in zip("ab", tokens, strict=True)]
+    code, text = command(*sides, f"--margin={margin}", "--input_price=1", "--output_price=1")
+    assert code in (3, 4)
+    assert "nan" not in text.split("\n\n", 1)[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["a"], "both sides are"),
+        (["a", "a"], "both sides are"),
+        (["a", "b", "b"], "3 folders were given"),
+        (["a", "missing"], "is not a folder"),
+        (["a", "other"], "share no question"),
+        (["a", "b", "--margin=2"], "0.02 is two points"),
+        (["a", "b", "--margin=nan"], "margin"),
+        (["a", "b", "--output_price=1"], "give both"),
+        (["a", "b", "--input_price=-1", "--output_price=5"], "negative"),
+    ],
+)
+def test_bad_input_exits_with_2(store, rows, command, monkeypatch, tmp_path, arguments, message):
+    store("a", rows([1])), store("b", rows([1])), store("other", rows([1], question="Another?"))
+    monkeypatch.chdir(tmp_path)
+    code, text = command(*arguments)
+    assert (code, text.count("\n"), message in text) == (2, 1, True)
+
+
+def test_the_commands_load_nothing_heavy_before_they_need_it():
+    code = "import sys, lit_reason.cli.compare, lit_reason.cli.report; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"torch", "lightning", "matplotlib", "sympy", "scipy", "pandas"} & set(loaded)
