@@ -15,10 +15,10 @@ from lit_reason.grading.words import as_words, variables
 _MAX_MEMBERS = 200
 _MAX_DEPTH = 30
 _FILLER = re.compile(r"^(?:(?i:only|approximately|about|exactly)\b|\\approx|=)")
-_DOMAIN = r"(?:[a-zA-Z] ?, ?)*[a-zA-Z] ?\\in ?(?:\\mathbb ?\{?[ZRN]\}?|[ZRN])(?:\^\{?[+*]\}?)?"
+_DOMAIN = r"(?:[a-zA-Z] ?, ?){0,5}[a-zA-Z] ?\\in ?(?:\\mathbb ?\{?[ZRN]\}?|[ZRN])(?:\^\{?[+*]\}?)?"
 # `, k \in Z` or `for some integer t`: says what a letter is, and adds no value.
 _QUANTIFIER = re.compile(
-    rf"(?<=\S)[ ,;{TEXT}]+(?:\( ?{_DOMAIN} ?\)|(?<![= ] ){_DOMAIN}|\\forall[^\d=<>]*"
+    rf"(?<=\S)[ ,;{TEXT}]{{1,6}}(?:\( ?{_DOMAIN} ?\)|(?<![= ] ){_DOMAIN}|\\forall[^\d=<>]*"
     rf"|(?:for (?:all|any|some|every|each)|where)\b(?!.*\b(?:odd|even|prime|not|or)\b)[^\d=<>]*)$"
 )
 _ORDERED = re.compile(

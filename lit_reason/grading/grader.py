@@ -32,7 +32,7 @@ class Grader:
         require(
             0 < timeout_seconds < math.inf, f"the grader's timeout_seconds is {timeout_seconds}: use a time above 0"
         )
-        require(memory_mb >= 256, f"the grader's memory_mb is {memory_mb}: a worker needs 256 or more")
+        require(memory_mb >= 128, f"the grader's memory_mb is {memory_mb}: a worker needs 128 or more")
         self.workers, self.timeout_seconds, self.memory_mb = workers, timeout_seconds, memory_mb
         self.failures = 0  # cases killed at a limit so far
         self._verdicts: dict[Case, bool] = {}

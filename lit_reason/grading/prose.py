@@ -4,15 +4,18 @@ import re
 from itertools import pairwise
 
 from lit_reason.grading.markers import Marker, find_boxes
+from lit_reason.grading.units import LONG_NAMES, SCALES
 
 _TAIL = 3000  # characters at the end of a reply in which a closing sentence is looked for
 _LINE = 400  # characters after "the answer is"
+_RECENT = 300  # characters at the end of a cut reply in which a passing "the answer is" still counts
 _MAX_WORDS = 30
 # "The answer is correct" names no answer.
 _VERDICTS = {"correct", "right", "wrong", "incorrect", "consistent", "reasonable", "indeed", "that", "the", "in", "as"}
 _SPECIAL_TOKENS = re.compile(r"(?:\s{0,4}(?:<[|｜][^<>]{1,30}[|｜]>(?:user|assistant)?|</s>|</answer>)){1,4}\s*\Z")
 _STATEMENT = re.compile(
-    r"(?i:(?P<final>final )?answer(?: ?\d{1,4}(?=\*{0,2}:))?(?:\*{0,2}:| (?:is|should be|would be|must be)\b:?))"
+    r"(?i:(?P<final>final )?answer(?: ?\d{1,4}(?=\*{0,2}:))?"
+    r"(?:\*{0,2}:|\*\*(?=\r?\n)| (?P<verb>is|should be|would be|must be)\b:?))"
     r"|^A:|^####(?= ?[-$\d])|<answer>",
     re.MULTILINE,
 )
@@ -24,9 +27,12 @@ _VALUE = re.compile(
     r"|-?\\[dt]?frac\{[^{}]{1,40}\}\{[^{}]{1,40}\}"
     rf"|(?<![\w.^/])(?:-(?<![)}}]-))?(?:\\?\$)?(?:{_NUMBER})"
     r"(?:[eE][+-]?\d{1,3}| ?(?:[x×*]|\\times) ?10\^\{?-?\d{1,3}\}?"
-    r"|(?:[/:^]| \d{1,3}/)\d{1,9}|[√π]\d{0,9})?(?![A-Z]\w|\d)"
+    r"|(?:[/:^]| \d{1,3}/)\d{1,9}|[√π]\d{0,9}|_\{\d\d?\}|_\d\d?)?(?![A-Z]\w|\d)"
 )
-_UNIT_AFTER = re.compile(r" ?(?:\\?%|(?:percent|pct|thousand|million|billion|[cmk]m|kg)\b(?![/²³^]))")
+_UNIT_AFTER = re.compile(
+    rf"(?: ?\\?%|(?: ?(?:square |cubic |per )?(?:{'|'.join([*LONG_NAMES, *SCALES, 'pct'])})s?\b(?: squared)?){{1,3}}"
+    r"(?![/²³^]))"
+)
 _JOINER = re.compile(r" ?(?:,|,? ?(?:and|or)) ?")
 _OPERATOR = re.compile(r" ?[-+*/×^] ?")
 _BETWEEN_BOXES = re.compile(r"(?i)\.\s|\n\n|\b(?:wait|actually|but|so|thus|then|therefore|hence|gives?)\b")
@@ -37,7 +43,11 @@ def lenient_answer(text: str, *, thinking: bool = False) -> str | None:
     if thinking:
         return _boxed(text, find_boxes(text, 0, len(text)))
     text = text[:-200] + _SPECIAL_TOKENS.sub("", text[-200:]).rstrip()
-    if answer := stated_answer(text):
+    finished = re.search(r"[.!。][*\"')$]{0,3}\Z", text[-4:]) is not None
+    # A reply that was cut off had moved on from what it said much earlier.
+    if answer := stated_answer(
+        text, since=0 if finished or text.endswith(("$", r"\]", r"\)")) else len(text) - _RECENT
+    ):
         return answer
     tail = text[-_TAIL:].strip()
     if not tail or re.search(r"\\boxed\s*\{[^}]*\Z", tail[-_LINE:]):
@@ -50,15 +60,16 @@ def lenient_answer(text: str, *, thinking: bool = False) -> str | None:
     start, end = values[-1]
     ends_in_value = end == len(tail) and tail[-1] in "$)]"
     short_remark = len(tail) <= 80 and "\n" not in tail and re.fullmatch(r"\S{0,4}", tail[end:])
-    return tail[start:end] if re.search(r"[.!。][*\"')$]{0,3}\Z", tail) or ends_in_value or short_remark else None
+    return tail[start:end] if finished or ends_in_value or short_remark else None
 
 
-def stated_answer(text: str) -> str | None:
+def stated_answer(text: str, since: int = 0) -> str | None:
     """The last box, or boxes in a row. Else, or if a "final answer" comes later, what the answer is said to be."""
     boxes = find_boxes(text, 0, len(text))
     statements = list(_STATEMENT.finditer(text, boxes[-1].end if boxes else 0))
     for statement in reversed(statements[-8:]):
-        if boxes and not statement["final"]:
+        in_passing = statement["verb"] and statement.start() < since
+        if (boxes or in_passing) and not statement["final"]:
             continue
         if answer := _said(text[statement.end() : statement.end() + _LINE], values_only=bool(boxes)):
             return answer

@@ -118,6 +118,8 @@ def _same_ratio(answer: str, gold: str, context: Context) -> bool | None:
     given, wanted = split(answer, ":"), split(gold, ":")
     if len(given) == len(wanted) == 1:
         return None
+    if any(":" in term for term in given + wanted):
+        return False
     if sorted((len(given), len(wanted))) != [1, 2] and len(given) != len(wanted):
         return False
     for text in (answer, gold):

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 from functools import lru_cache
 
 TEXT = "\ue000"  # stands where a \text{...} began, so that `5\text{ m}` is a length and `5m` a product
@@ -31,7 +32,8 @@ _WRAPPER = re.compile(
     r"\\(?:(?P<text>text(?:rm|bf|it|normal|sf|tt|up)?|math(?:rm|sf|tt)|mbox|operatorname)"
     r"|boxed|fbox|math(?:bf|it)|boldsymbol|bm|underline|emph)\s*\{|\\[\\{}]|[{}]"
 )
-_BEFORE_UNWRAPPING = [
+_Rewrites = list[tuple[str, str | Callable[[re.Match[str]], str]]]
+_BEFORE_UNWRAPPING: _Rewrites = [
     (r"(?<!\\)\$\s*,\s*\$", ", "),
     (r"\\\$", DOLLAR),
     (r"\$|(?<!\\)\\[()\[\]]|^\*\*|\*\*\.?$", ""),
@@ -44,7 +46,7 @@ _BEFORE_UNWRAPPING = [
     (rf"\\(?:text|mathrm|operatorname)\s*\{{\s*({FUNCTIONS})\s*\}}(?= ?[\w(\\])", r"\\\1 "),
     (r"\\(?:mathrm|text)\{([ei])\}|\\mathrm\{(d)\}|\{\\rm ([eid])\}|\{(e)\}(?=\^)", r" \1\2\3\4"),
 ]
-_AFTER_UNWRAPPING = [
+_AFTER_UNWRAPPING: _Rewrites = [
     (r"\s+", " "),
     (r"\\[dtc]frac", r"\\frac"),
     (r"\\[dt]binom", r"\\binom"),

@@ -22,6 +22,7 @@ ohm Omega, Hz hertz, kHz, MHz, Pa pascal, kPa, atm, mol mole, C celsius, F fahre
 """
 _UNITS = {name: entry.split()[0] for entry in _NAMES.split(",") for name in entry.split()}
 _KNOWN = set(_UNITS.values())
+LONG_NAMES = [name for name in _UNITS if len(name) > 3 or name in ("cm", "km", "mm", "kg")]  # safe to spot in prose
 _SPELLED_OUT = {"mph": "mi/h", "kph": "km/h", "kmph": "km/h", "cc": "cm^{3}"}
 _ALSO_PRODUCTS = {"mg", "ms", "nm", "dm", "pc", "ha", "um", "qt", "Pa"}
 # Words that change or qualify the value, so that dropping them would accept a hedge or another number.

@@ -35,7 +35,7 @@ def test_a_hang_is_killed_and_counted_and_the_next_answer_is_graded():
 
 
 def test_a_worker_that_fills_its_memory_is_replaced():
-    with closing(Grader(workers=1, timeout_seconds=60, memory_mb=256)) as grader:
+    with closing(Grader(workers=1, timeout_seconds=60, memory_mb=128)) as grader:
         huge = "2^{2^{34}}"
         assert grader.grade([r"\sqrt{8}"], [ROOT]) == [True]
         assert grader.grade([huge, r"\sqrt{2}+\sqrt{2}"], [ROOT] * 2) == [False, True]

@@ -60,6 +60,7 @@ def test_a_megabyte_of_open_braces(piece):
 
 def test_any_answer_gets_a_verdict(grader):
     answers = texts(ANSWER_PIECES, 600, 6)
+    answers += ["y:1)" * 400, "x=(" * 600, "1," * 900, "9" * 1999, "9" * 100_000]
     failures = grader.failures
     grader.grade(answers, [Problem("", gold) for gold in reversed(answers)])
     assert not any(grader.grade(answers, [Problem("", "987654")] * len(answers)))

@@ -12,9 +12,9 @@ OTHER_POLICY = {134, 188, 254, 264}
 
 
 def test_golds_accept_themselves_and_reject_near_misses(grader, public_data):
-    """Every eighth gold; scripts/benchmark_grading.py checks them all."""
+    """Every sixteenth gold; scripts/benchmark_grading.py checks them all."""
     problems = [p for path in sorted((public_data / "benchmarks").iterdir()) for p in read_problems(str(path)).problems]
-    rejected, accepted = check_golds(grader, problems[::8])
+    rejected, accepted = check_golds(grader, problems[::16])
     assert [gold for gold in rejected if gold.count("{") == gold.count("}")] == []
     assert [gold for gold, _ in accepted if gold != r"0.56 = 56\%"] == []
 
@@ -29,9 +29,15 @@ def test_hard_answers(grader, public_data):
 
 def test_lenient_mode_agrees_with_labels(grader, public_data):
     files = read_responses(public_data)
-    for name, wrong_labels in {"gsm8k_gpt3": 0, "math_qwen_instruct_x8": 9, "aime_think": 1}.items():
+    for name in ("math500_skyt1_long", "minerva_math_skyt1_long"):
+        # Their labels miss many right answers, so only the rejections are compared with math-verify's errors.
+        rows, (_, verdicts) = files[name], grade_responses(grader, files[name])
+        kept = [(row, verdict) for row, verdict in zip(rows, verdicts, strict=True) if row["label"] or not verdict]
+        assert sum(row["label"] == ours for row, ours in kept) >= sum(r["label"] == r["math_verify"] for r, _ in kept)
+        assert len(rows) - len(kept) <= 30
+    for name, differing in {"gsm8k_gpt3": 0, "math_qwen_instruct_x8": 9, "aime_think": 1}.items():
         _, verdicts = grade_responses(grader, files[name])
-        assert sum(row["label"] != verdict for row, verdict in zip(files[name], verdicts, strict=True)) == wrong_labels
+        assert sum(row["label"] != verdict for row, verdict in zip(files[name], verdicts, strict=True)) == differing
 
 
 def test_choices_and_words_agree_with_exact_match(grader, public_data):
