@@ -14,7 +14,7 @@ from lit_reason.grading.words import as_words, variables
 
 _MAX_MEMBERS = 200
 _MAX_DEPTH = 30
-_FILLER = re.compile(r"^(?:(?i:only|approximately|about|exactly)\b|\\approx|=)")
+_FILLER = re.compile(r"^(?:(?i:(?:the )?answer is|only|approximately|about|exactly)\b|\\approx|=)")
 _DOMAIN = r"(?:[a-zA-Z] ?, ?){0,5}[a-zA-Z] ?\\in ?(?:\\mathbb ?\{?[ZRN]\}?|[ZRN])(?:\^\{?[+*]\}?)?"
 # `, k \in Z` or `for some integer t`: says what a letter is, and adds no value.
 _QUANTIFIER = re.compile(
@@ -129,9 +129,9 @@ def _same_with_commas(answer: str, gold: str) -> bool:
 
 
 def _listed_alike(answer: str, gold: str) -> bool:
-    """A set is not a tuple, and `x > 1 or x < 3` is not `x > 1 and x < 3`."""
+    """A set or a choice is not a tuple, and `x > 1 or x < 3` is not `x > 1 and x < 3`."""
     for one, other in ((answer, gold), (gold, answer)):
-        if sequence(one) and other.startswith(r"\{"):
+        if sequence(one) and (other.startswith(r"\{") or " or " in other):
             return False
     return not re.search(structure.INEQUALITY, gold) or (" or " in answer) == (" or " in gold)
 
@@ -273,5 +273,7 @@ def _in_terms_of(name: str | None, value: str, gold_name: str | None) -> str | N
             return None
         return re.sub(r"\\[a-zA-Z]+|[a-zA-Z]", lambda found: other if found[0] == own else found[0], value)
     heads = {call[1] if call else name, gold_call[1] if gold_call else gold_name}
+    if name == re.sub(r"_\{\d\}$", "", gold_name) or gold_name == re.sub(r"_\{\d\}$", "", name):
+        return value  # x_1 is one of the values of x
     same_thing = len({head.lower() for head in heads}) == 1 or ("y" in heads and bool(call) != bool(gold_call))
     return value if same_thing else None

@@ -16,7 +16,7 @@ _MATRIX = re.compile(r"\\begin\{([pbB]?matrix|smallmatrix|array)\}(?: ?\{[lcr ]+
 _ONE_NUMBER = re.compile(rf"(?:[a-zA-Z] ?= ?)?[-{DOLLAR}€£ ]*{GROUPED}(?![\d,])[^,;]*")
 _LETTER = r"(?:[a-zA-Z]|\\(?!frac|sqrt|sin|cos|tan|cot|sec|csc|log|ln|cdot|pi\b)[a-zA-Z]+(?![a-zA-Z])(?:\{\w+\})?)"
 _SIMPLE_NAME = (
-    rf"(?:\\(?:angle|triangle|Delta))?(?:[A-Z]{{2,6}}+|[A-Za-z][a-z]{{2,}}+[A-Za-z]*+\d?|{_LETTER})"
+    rf"(?:m?\\(?:angle|triangle|Delta))?(?:[A-Z]{{2,6}}+|[A-Za-z][a-z]{{2,}}+[A-Za-z]*+\d?|{_LETTER})"
     r"(?:_\{(?:[^{}]|\{[^{}]*\})*\}|_\\[a-zA-Z]++|'|\^\{?\*\}?|\^\{(?:-1|\\prime)\}|[A-Z])*+(?:\([^()]*\))?"
 )
 _NAME = re.compile(
@@ -69,6 +69,9 @@ def peel(text: str) -> str:
 
 def items(text: str) -> list[str]:
     """The members of a list or a set, with `\\pm` written out. One member if the text is neither."""
+    name, *rest = split(text, rf"\\in{_END}")
+    if len(rest) == 1 and is_name(name) and re.fullmatch(r"\\\{[^|:]*\\\}", rest[0]) and enclosed(rest[0]):
+        return [f"{name}={member}" for member in split(rest[0][2:-2], COMMA)]
     if (outer := enclosed(text)) and outer[0] == r"\{\}" and len(split(outer[1], r"[|:]")) == 1:
         text = outer[1]
     elif _ONE_NUMBER.fullmatch(text) and " or " not in text and " and " not in text:

@@ -177,6 +177,8 @@ def _close(given: Any, wanted: Any) -> bool:
     difference = given - wanted
     if difference.is_Rational:
         return bool(difference == 0)
+    if 0 in (given, wanted) and not difference.has(sympy.Add):
+        return bool(difference.is_zero)  # tiny is not zero, and without a sum nothing cancels
     first, second = given.evalf(_DIGITS), wanted.evalf(_DIGITS)
     scale = 1 if 0 in (given, wanted) else max(abs(first), abs(second))
     return bool(abs(first - second).evalf(15) <= _TOLERANCE * scale)

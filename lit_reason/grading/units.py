@@ -28,7 +28,7 @@ _ALSO_PRODUCTS = {"mg", "ms", "nm", "dm", "pc", "ha", "um", "qt", "Pa"}
 # Words that change or qualify the value, so that dropping them would accept a hedge or another number.
 _QUALIFIERS = {*NUMBER_WORDS, *SCALES, "or", "and", "not", "maybe", "if", "unless", "except", "than", "least"}
 _QUALIFIERS |= {"most", "plus", "minus", "over", "root", "factorial", "half", "halve", "third", "fourth", "fifth"}
-_QUALIFIERS |= {"tenth", "hundredth", "thousandth", "negative", "k", "wrong", "incorrect", "but", "to", "through", "is"}
+_QUALIFIERS |= {"tenth", "hundredth", "thousandth", "negative", "wrong", "incorrect", "but", "to", "through", "is"}
 
 _CURRENCY = re.compile(rf"(-?) ?([{DOLLAR}€£¥₹]) ?(.+)")
 _UNIT_START = re.compile(rf"(?:\\mu ?)?{TEXT}|[°%{DOLLAR}€£¥¢Å]|\\Omega|(?<=[\d}} ])(?<!\\)[a-zA-Z]{{2,}}")
@@ -89,8 +89,10 @@ def read_unit(text: str) -> Unit | None:
                 return None
             powers[-1] = (powers[-1][0], powers[-1][1] * int(exponent or (2 if word[0] == "s" else 3)))
         elif word:
-            if word != "K" and {word.lower(), word.lower().removesuffix("s")} & _QUALIFIERS:
+            if {word.lower(), word.lower().removesuffix("s")} & _QUALIFIERS:
                 return None
+            if len(word) == 1 and word.islower() and word.isascii() and word not in _UNITS:
+                return None  # a variable in an upright font
             powers.append((_name(word), sign * pending))
             pending = 1
     # "units" names no unit, and degrees Celsius are no angle.

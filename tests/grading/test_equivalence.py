@@ -132,6 +132,17 @@ apple banana cherry != banana apple cherry
 3 \text{ sec} == 3 \text{ seconds}
 3 \text{ sec} != 3 \text{ min}
 R != r
+(0,1) != 0 \text{ or } 1 ; x=0 \text{ or } x=1
+x=1 \text{ or } x=2 == x \in \{1,2\} ; x_1=2, x_2=1
+0 == \sin\pi ; \ln 1
+0 != e^{-300} ; 10^{-200} ; x - y ; \emptyset
+5 != 5\text{x} ; \infty - \infty ; \frac{0}{0} ; [0,10]
+\pi != 3.14 ; \frac{355}{113}
+10^{-20}x != 2\cdot10^{-20}x
+(-1)^n != 1 ; -1
+\frac{n(n+1)}{2} == \binom{n+1}{2} ; \sum_{k=1}^{n} k
+\frac{x^2}{4}+\frac{y^2}{3}=1 == 3x^2+4y^2=12
+\vec{a}+\vec{b} == \vec b + \vec a
 \{1,2\} != (1,2)
 (1,2),(3,4) == (3,4), (1,2), (3,4)
 \frac{1+\sqrt{97}}{8} \approx 1.36 == 1.36 ; \frac{\sqrt{97}+1}{8}
