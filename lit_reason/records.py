@@ -6,6 +6,11 @@ Problem -> Prompt -> Rollout -> Group -> rewards -> MicroBatch -> StepReport
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+    from torch import Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +20,95 @@ class Problem:
     question: str
     gold: str
     difficulty: float | None = None
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """N problems in one request. The seed decides its rollouts, whichever rank samples them."""
+
+    problems: tuple[Problem, ...]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One sampled reply of L tokens."""
+
+    tokens: ndarray  # [L] exactly as sampled, with the stop token if there was one
+    logprobs: ndarray  # [L] under the sampler's softmax, after temperature and before top-p
+    stopped: bool  # False when the budget cut it
+
+
+@dataclass(frozen=True)
+class Group:
+    """The G rollouts of one prompt of N problems, graded."""
+
+    prompt: Prompt
+    prompt_tokens: ndarray  # [P]
+    rollouts: tuple[Rollout, ...]
+    texts: tuple[tuple[str, ...], ...]  # [G][N] each reply, cut where a segment starts
+    answers: tuple[tuple[str | None, ...], ...]  # [G][N]
+    correct: ndarray  # [G, N] bool
+    reached: ndarray  # [G, N] bool: the rollout has a segment for the problem
+    spans: ndarray  # [G, N, 2] each segment's range of tokens, empty when not reached
+    lengths: ndarray  # [G] tokens
+    well_formed: ndarray  # [G] bool: labelled answers in order, and then the stop
+
+    @property
+    def outside_tokens(self) -> ndarray:
+        """[G] tokens that lie in no segment."""
+        return self.lengths - (self.spans[..., 1] - self.spans[..., 0]).sum(1)
+
+    @property
+    def segment_tokens(self) -> ndarray:
+        """[G, N] each problem's own tokens, plus an equal share of those in no segment."""
+        return self.spans[..., 1] - self.spans[..., 0] + self.outside_tokens[:, None] / len(self.prompt.problems)
+
+    @property
+    def pass_ratios(self) -> ndarray:
+        """[N] the correct share of the rollouts that reached each problem; 0 where none did."""
+        return self.correct.sum(0) / self.reached.sum(0).clip(min=1)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """R rollouts with C sampled tokens in all, packed into one row of T tokens with no padding.
+
+    The row is a tree of runs: the start that all prompts share, the rest of each prompt, and each rollout. A run sees
+    itself and its ancestors, so a prompt is computed once for its group.
+    """
+
+    tokens: Tensor  # [T]
+    positions: Tensor  # [T]
+    run_lengths: tuple[int, ...]  # they sum to T
+    ancestors: tuple[tuple[int, ...], ...]  # for each run, the runs before it in its sequence
+    predictors: Tensor  # [C] the place in the row that predicts each sampled token
+    targets: Tensor  # [C] the sampled tokens
+    lengths: tuple[int, ...]  # [R] they sum to C
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """What happened in one step, for the callbacks that watch. Every rank has the same one, but for `entropies`."""
+
+    budget: int
+    ema: float  # the pass ratio that this step's rewards used
+    sampled: list[Group]  # every group, before dynamic sampling
+    kept: list[Group]  # the groups that were learned from
+    rewards: list[ndarray]  # [G] for each kept group
+    entropies: dict[tuple[int, int], ndarray]  # [L] by (kept group, member), for the rollouts scored on this rank
+    idle: bool  # no rollout had an advantage, so nothing was learned
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class EvalPrompt:
+    """A prompt of an evaluation, with its place in its set."""
+
+    set_name: str
+    index: int
+    problem_indices: tuple[int, ...]
+    prompt: Prompt
 
 
 @dataclass(frozen=True, slots=True)

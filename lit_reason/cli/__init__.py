@@ -3,13 +3,14 @@
 import importlib
 import sys
 
-from lit_reason.errors import UserError
+from lit_reason.errors import CleanStop, UserError
 from lit_reason.terminal import one_line
 
 # name: (module with `run(argv)`, summary)
 COMMANDS = {
     "fit": ("trainer", "train a model"),
     "validate": ("trainer", "evaluate a model, adapter or checkpoint on --data.val"),
+    "test": ("trainer", "the same on --data.test"),
     "inspect": ("inspect", "show problems as they were read"),
     "grade": ("grade", "score saved responses"),
     "compare": ("compare", "give a verdict on two evaluations"),
@@ -30,3 +31,6 @@ def main(argv: list[str] | None = None) -> None:
     except UserError as error:
         print(f"error: {one_line(str(error))}", file=sys.stderr)
         sys.exit(2)
+    except CleanStop as stop:
+        print(f"stopped: {stop}", file=sys.stderr)
+        sys.exit(stop.status)

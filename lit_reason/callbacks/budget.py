@@ -1,0 +1,137 @@
+"""The only token limit in the program."""
+
+import logging
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from lightning.pytorch import Trainer
+
+from lit_reason.callbacks.reporting import StepWatcher
+from lit_reason.errors import require
+from lit_reason.records import Group, StepReport
+
+log = logging.getLogger(__name__)
+
+CALIBRATION_GROUP_SIZE = 2
+_GUARD_DECAY = 0.7  # of the smoothed accuracy
+_PACE = 0.5  # the share of the way to its target that the budget moves in a step
+
+
+class BudgetEnforcer(StepWatcher):
+    """The hard limit on a rollout's tokens, in training and in evaluation.
+
+    Args:
+        tokens: The training budget. `auto` is the median length of the starting policy's rollouts.
+        eval_tokens: The limit in evaluation and in calibration. The context window lowers it where it must.
+        tighten: Follow the median length down while accuracy is above the starting policy's, and else relax.
+        calibration_prompts: The prompts, of two rollouts each, on which `auto` and `tighten` measure the starting policy.
+    """
+
+    def __init__(
+        self,
+        tokens: int | Literal["auto"] = "auto",
+        eval_tokens: int = 32768,
+        tighten: bool = False,
+        calibration_prompts: int = 32,
+    ) -> None:
+        require(tokens == "auto" or tokens >= 1, "--budget.tokens must be auto, or 1 or more")
+        require(eval_tokens >= 1, "--budget.eval_tokens must be 1 or more")
+        require(calibration_prompts >= 1, "--budget.calibration_prompts must be 1 or more")
+        self.tokens, self.eval_tokens, self.tighten = tokens, eval_tokens, tighten
+        self.calibration_prompts = calibration_prompts
+        self.context_window = sys.maxsize
+        self.state: dict[str, float] = {}  # empty until calibrated
+
+    def fit_window(self, context_window: int, shortest_prompt: int | None) -> None:
+        """Learn the model's context window, and for training refuse a budget that leaves no room for any prompt."""
+        self.context_window = context_window
+        if shortest_prompt is not None:
+            room = context_window - shortest_prompt
+            require(room > 0, f"no prompt fits the model's context window of {context_window}: use shorter prompts")
+            require(
+                self.tokens == "auto" or self.tokens <= room,
+                f"a budget of {self.tokens} and a prompt of {shortest_prompt} tokens do not fit the model's context "
+                f"window of {context_window}: lower --budget.tokens to well under {room}",
+            )
+
+    @property
+    def start(self) -> int:
+        return int(self.state["median_length"]) if self.tokens == "auto" else self.tokens
+
+    @property
+    def current(self) -> int:
+        return min(self.start, math.ceil(self.state["tightened"])) if self.tighten else self.start
+
+    def training_limit(self, prompt_length: int) -> int:
+        """0 for a prompt that does not leave room for the whole budget: it is skipped, never cut."""
+        return self.current if prompt_length + self.current <= self.context_window else 0
+
+    def eval_limit(self, prompt_length: int) -> int:
+        return max(0, min(self.eval_tokens, self.context_window - prompt_length))
+
+    def for_step(self, sample_freely: Callable[[int], Sequence[Group]]) -> int:
+        """This step's budget. The first call may calibrate: `sample_freely` samples that many prompts at the eval limit."""
+        if not self.state and (self.tokens == "auto" or self.tighten):
+            self._calibrate(sample_freely(self.calibration_prompts))
+        return self.current
+
+    def _calibrate(self, groups: Sequence[Group]) -> None:
+        require(groups, "no calibration prompt fits the model's context window: lower --data.problems_per_prompt")
+        accuracy = _accuracy(groups)
+        self.state = {"median_length": _median_length(groups), "start_accuracy": accuracy, "accuracy": accuracy}
+        self.state["tightened"] = self.start
+        if np.mean([rollout.stopped for group in groups for rollout in group.rollouts]) < 0.5:
+            log.warning("Most calibration rollouts never stopped: set --budget.tokens, or raise --budget.eval_tokens.")
+
+    def update(self, groups: Sequence[Group]) -> None:
+        """Move the next step's budget. It never rises above its start, or it would chase a model that forgets to stop."""
+        if not (self.tighten and groups):
+            return
+        state, current = self.state, self.current
+        state["accuracy"] = _GUARD_DECAY * state["accuracy"] + (1 - _GUARD_DECAY) * _accuracy(groups)
+        target = _median_length(groups) if state["accuracy"] > state["start_accuracy"] else self.start
+        state["tightened"] = min(state["tightened"], current) * (1 - _PACE) + target * _PACE
+
+    def watch(self, trainer: Trainer, report: StepReport) -> dict[str, float]:
+        metrics: dict[str, float] = {"budget/tokens": report.budget}
+        if self.tighten:
+            metrics["budget/accuracy_margin"] = self.state["accuracy"] - self.state["start_accuracy"]
+        if groups := report.sampled:
+            metrics["budget/used"] = np.concatenate([group.lengths for group in groups]).mean() / report.budget
+            metrics |= {
+                f"budget/{name}_{position}": value
+                for name, values in use_by_position(groups).items()
+                for position, value in enumerate(values, 1)
+            }
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.state)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.state = dict(state_dict)
+
+
+def use_by_position(groups: Sequence[Group]) -> dict[str, np.ndarray]:
+    """[N] each: a position's mean tokens, the share of rollouts that reached it, and the share cut before its answer."""
+    truncated = [
+        [answer is None and not rollout.stopped for answer in answers]
+        for group in groups
+        for rollout, answers in zip(group.rollouts, group.answers, strict=True)
+    ]
+    return {
+        "tokens_at": np.concatenate([group.segment_tokens for group in groups]).mean(0),
+        "reached_at": np.concatenate([group.reached for group in groups]).mean(0),
+        "truncated_at": np.mean(truncated, 0),
+    }
+
+
+def _accuracy(groups: Sequence[Group]) -> float:
+    return float(np.mean([group.correct for group in groups]))
+
+
+def _median_length(groups: Sequence[Group]) -> int:
+    return math.ceil(np.median([group.lengths for group in groups]))

@@ -1,0 +1,64 @@
+"""When checkpoints are written."""
+
+import logging
+from typing import Any, Literal
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lit_reason.errors import CleanStop, require
+from lit_reason.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+class Checkpointer(Checkpoint):
+    """Keeps `last.ckpt`, and `best.ckpt` among the validated steps.
+
+    Args:
+        every_steps: Steps between two saves. A run also saves after a validation, at its end, and when it is stopped.
+        best: The highest `accuracy`, or the fewest `tokens` at or above --objective.accuracy_floor; null keeps none.
+    """
+
+    def __init__(
+        self, run: RunFolder, every_steps: int = 10, best: Literal["accuracy", "tokens"] | None = "accuracy"
+    ) -> None:
+        require(every_steps >= 1, "--checkpoint.every_steps must be 1 or more")
+        self.run, self.every_steps, self.best = run, every_steps, best
+        self.best_scores: dict[str, list[float]] = {}  # by rule, since a resume may change the rule
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if (
+            trainer.global_step % self.every_steps == 0
+            or trainer.global_step == trainer.max_steps
+            or trainer.should_stop
+        ):
+            self._save(trainer, "last")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != TrainerFn.FITTING or trainer.global_step == 0:
+            return
+        accuracy, objective = (trainer.callback_metrics[f"val/{name}"].item() for name in ("accuracy", "objective"))
+        score = [accuracy, objective] if self.best == "accuracy" else [objective, accuracy]
+        if self.best and score > self.best_scores.get(self.best, [0.0]):  # below the floor the objective is negative
+            self.best_scores[self.best] = score
+            self._save(trainer, "best")
+        self._save(trainer, "last")
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, CleanStop) and trainer.state.fn == TrainerFn.FITTING:
+            self._save(trainer, "last")
+            log.warning(f"Saved step {trainer.global_step}. Go on with --ckpt_path={self.run.checkpoint('last')}")
+
+    def _save(self, trainer: Trainer, name: str) -> None:
+        for logger in trainer.loggers:  # first, so that a checkpoint is never ahead of metrics.csv
+            logger.save()
+        trainer.save_checkpoint(self.run.checkpoint(name), weights_only=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_scores": self.best_scores, "run": self.run.id}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["run"] == self.run.id:  # a run that branches off has no best.ckpt yet
+            self.best_scores = state_dict["best_scores"]

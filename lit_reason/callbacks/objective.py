@@ -1,0 +1,40 @@
+"""One number for sweeps and for the best checkpoint: fewer tokens, but only above an accuracy floor."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lit_reason.callbacks.reporting import log_metrics
+from lit_reason.errors import require
+
+_DEFAULT_MARGIN = 0.02
+
+
+class Objective(Callback):
+    """Logs `val/objective`: the starting tokens over the present ones, or below the floor the negative shortfall.
+
+    Args:
+        accuracy_floor: A share from 0 to 1; null is the starting policy's accuracy less 2 points.
+    """
+
+    def __init__(self, accuracy_floor: float | None = None) -> None:
+        require(0 <= (accuracy_floor or 0) <= 1, "--objective.accuracy_floor is a share: set it from 0 to 1")
+        self.accuracy_floor = accuracy_floor
+        self.start: dict[str, float] = {}
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == TrainerFn.FITTING:
+            accuracy, tokens = (trainer.callback_metrics[f"val/{n}"].item() for n in ("accuracy", "tokens_per_problem"))
+            log_metrics(trainer, {"val/objective": self.score(accuracy, tokens)})
+
+    def score(self, accuracy: float, tokens: float) -> float:
+        self.start = self.start or {"accuracy": accuracy, "tokens": tokens}
+        floor = self.start["accuracy"] - _DEFAULT_MARGIN if self.accuracy_floor is None else self.accuracy_floor
+        return self.start["tokens"] / max(tokens, 1e-9) if accuracy >= floor else accuracy - floor
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.start)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.start = dict(state_dict)

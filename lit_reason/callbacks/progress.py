@@ -1,0 +1,85 @@
+"""The progress bar: stage, accuracy and tokens per problem. Without a terminal it prints a line a step."""
+
+import sys
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.trainer.states import TrainerFn
+from tqdm import tqdm
+
+from lit_reason.records import EvalSample
+from lit_reason.step.stages import Stages
+
+_LAYOUT = "{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}{postfix}"
+
+
+class StageBar(ProgressBar):
+    def __init__(self, stages: Stages) -> None:
+        super().__init__()
+        self._bars: list[tqdm] = []  # an evaluation's lies on top of training's
+        self._figures: list[str] = []
+        self._totals = [0.0, 0.0, 0.0]  # an evaluation's rows, right answers and tokens
+        self._enabled = True
+        stages.show = self._show
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open("step", trainer.max_steps, trainer.global_step)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        report = outputs["report"]
+        count = sum(group.correct.size for group in report.sampled)
+        right, tokens = (sum(getattr(g, name).sum() for g in report.sampled) for name in ("correct", "lengths"))
+        self._advance(f"{_figures(count, right, tokens)}, budget {report.budget}")
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        counts = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        self._totals = [0.0, 0.0, 0.0]
+        self._open("evaluation", sum(trainer.num_test_batches if trainer.state.fn == TrainerFn.TESTING else counts), 0)
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        rows: list[EvalSample] = outputs["rows"]
+        new = (len(rows), sum(row.correct for row in rows), sum(row.tokens for row in rows))
+        self._totals = [total + part for total, part in zip(self._totals, new, strict=True)]
+        self._advance(_figures(*self._totals))
+
+    def _close(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bars.pop().close()
+        self._figures.pop()
+
+    on_test_start, on_test_batch_end = on_validation_start, on_validation_batch_end
+    on_train_end = on_validation_end = on_test_end = _close
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        while self._bars:
+            self._close(trainer, pl_module)
+
+    def _open(self, name: str, total: float, done: int) -> None:
+        hidden = not (self._enabled and sys.stderr.isatty())
+        bar = tqdm(desc=name, total=total, initial=done, bar_format=_LAYOUT, leave=False, miniters=0, disable=hidden)
+        bar.desc = name
+        self._bars.append(bar)
+        self._figures.append("")
+
+    def _show(self, stage: str) -> None:
+        if self._bars and not self._bars[-1].disable:
+            self._bars[-1].set_postfix_str(", ".join(filter(None, (stage, self._figures[-1]))), refresh=False)
+            self._bars[-1].refresh() if stage.isalpha() else self._bars[-1].update(0)  # counts change too often
+
+    def _advance(self, figures: str) -> None:
+        bar, self._figures[-1] = self._bars[-1], figures
+        if not bar.disable:
+            bar.update()
+        elif self._enabled:
+            bar.n += 1
+            print(f"{bar.desc} {bar.n}/{bar.total}: {figures}", file=sys.stderr, flush=True)
+
+
+def _figures(count: float, right: float, tokens: float) -> str:
+    return f"accuracy {right / count:.1%}, {tokens / count:.1f} tokens/problem" if count else "nothing sampled"

@@ -1,0 +1,52 @@
+"""Preparing a command line for LightningCLI: recipes by name, and values as people and W&B agents write them."""
+
+import re
+from pathlib import Path
+
+from lit_reason.errors import require
+
+_PACKAGE = Path(__file__).parents[1]
+# The wheel carries the recipes inside the package, and a checkout has them beside it.
+_RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_TEXT_FLAGS = re.compile(r"--(output|ckpt_path|policy\.name|prompt\.instruction|data\.(train|\w+_column))")
+
+
+def recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_RECIPES.rglob("*.yaml")) if path.parent.name != "sweeps"}
+
+
+def prepare(argv: list[str]) -> list[str]:
+    """Write every flag as `--name=value`, with config files first, so that a flag wins wherever it stands."""
+    flags: list[str] = []
+    for word in argv:
+        if flags and flags[-1].startswith("-") and "=" not in flags[-1] and not re.match(r"--|-[a-z]$", word):
+            flags[-1] += f"={word}"
+        else:
+            flags.append(word)
+    return sorted(map(_rewrite, flags), key=lambda flag: not flag.startswith("--config="))
+
+
+def value_of(name: str, flags: list[str]) -> str | None:
+    values = [flag.partition("=")[2] for flag in flags if flag.startswith(f"--{name}=")]
+    return values[-1] if values and values[-1] != "null" else None
+
+
+def _rewrite(flag: str) -> str:
+    name, equals, value = flag.partition("=")
+    if name in ("--config", "-c") and equals:
+        return f"--config={_find_config(value)}"
+    if value == "None":
+        return f"{name}=null"
+    if re.fullmatch(r"-?\d+\.0", value) and not _TEXT_FLAGS.fullmatch(name) and not name.startswith("--trainer.limit"):
+        return f"{name}={value[:-2]}"
+    return flag
+
+
+def _find_config(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    shipped = recipes()
+    stem = name.removesuffix(".yaml")
+    require(stem in shipped, f"--config {name} is neither a file nor a recipe: choose from {', '.join(shipped)}")
+    return shipped[stem]

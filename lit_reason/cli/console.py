@@ -1,0 +1,36 @@
+"""What the commands that load a model print besides their results."""
+
+import logging
+import sys
+import warnings
+
+import transformers
+from lightning.pytorch.utilities import rank_zero_only
+from tqdm import tqdm
+
+from lit_reason.terminal import printable
+
+# Lightning's advice on things that are deliberate here.
+_EXPECTED = (
+    r".*module\(s\) in eval mode",
+    r".*Total length of .* is zero",
+    r".*Using `DistributedSampler` with the dataloaders",
+    r".*`isinstance\(treespec, LeafSpec\)` is deprecated",
+)
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if rank_zero_only.rank == 0:
+            tqdm.write(printable(record.getMessage()), file=sys.stderr)
+
+
+def set_up_console() -> None:
+    ours = logging.getLogger("lit_reason")
+    ours.handlers, ours.level = [_AboveTheBar()], logging.INFO
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for message in _EXPECTED:
+        warnings.filterwarnings("ignore", message)
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()

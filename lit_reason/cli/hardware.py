@@ -1,0 +1,83 @@
+"""Settling Lightning's trainer flags, and refusing at start-up the ones that cannot work."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+from lit_reason.errors import require
+from lit_reason.sampling.sampler import Sampler
+from lit_reason.settings import OptimSettings
+from lit_reason.strategies import ShardedStrategy
+
+TRAINER_DEFAULTS = {
+    "max_steps": 500,
+    "logger": False,
+    "check_val_every_n_epoch": None,
+    "enable_model_summary": False,
+    "use_distributed_sampler": False,
+    "inference_mode": False,
+}
+
+# Lightning's flags that mean nothing in this trainer: their only harmless value, and what to use in their place.
+_REPLACED = {
+    "max_epochs": (None, "--trainer.max_steps"),
+    "min_epochs": (None, "--trainer.max_steps"),
+    "limit_train_batches": (None, "--trainer.max_steps"),
+    "fast_dev_run": (False, "--trainer.max_steps=1"),
+    "overfit_batches": (0, "--data.train='SOURCE[:K]'"),
+    "check_val_every_n_epoch": (None, "--trainer.val_check_interval"),
+    "accumulate_grad_batches": (1, "--optim.micro_batch_tokens"),
+    "gradient_clip_val": (None, "--optim.max_grad_norm"),
+    "gradient_clip_algorithm": (None, "--optim.max_grad_norm"),
+    "limit_test_batches": (None, "--data.test='SOURCE[:K]'"),
+    "use_distributed_sampler": (False, "its default"),
+}
+
+
+def settle_trainer_flags(flags: dict[str, Any], optim: OptimSettings, sampler: Sampler) -> dict[str, Any]:
+    for name, (harmless, instead) in _REPLACED.items():
+        require(flags[name] == harmless, f"--trainer.{name} does not apply here: use {instead}")
+    require(flags["max_steps"] >= 0, "--trainer.max_steps must be 0 or more")
+    require(
+        not flags["limit_val_batches"],
+        "--trainer.limit_val_batches can only be 0: use --data.val='SOURCE[:K]' for less",
+    )
+    interval = flags["val_check_interval"]
+    require(
+        not isinstance(interval, int | float) or (interval >= 1 and interval == int(interval)),
+        "--trainer.val_check_interval counts steps: set a whole number, 1 or more",
+    )
+    accelerator = flags["accelerator"]
+    if accelerator == "auto":
+        accelerator = "cuda" if torch.cuda.is_available() else "cpu"
+    require(accelerator in ("cpu", "cuda", "gpu"), "--trainer.accelerator must be cpu or cuda")
+    require(accelerator == "cpu" or torch.cuda.is_available(), "there is no CUDA GPU: set --trainer.accelerator=cpu")
+    fast_bf16 = accelerator != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
+    precision = str(flags["precision"] or ("bf16-mixed" if fast_bf16 else "32-true"))
+    require(
+        precision in ("32", "32-true", "bf16", "bf16-mixed"),
+        f"--trainer.precision={precision} is not supported, as small updates need float32 weights: use bf16-mixed or 32",
+    )
+    return flags | {
+        "accelerator": accelerator,
+        "precision": "bf16-mixed" if precision.startswith("bf16") else "32-true",
+        "strategy": _strategy(flags["strategy"], optim, sampler),
+        "val_check_interval": int(interval) if isinstance(interval, float) else interval,
+    }
+
+
+def _strategy(strategy: Any, optim: OptimSettings, sampler: Sampler) -> Any:
+    strategy = ShardedStrategy() if strategy == "fsdp" else strategy
+    require(
+        strategy in ("auto", "ddp", "ddp_find_unused_parameters_true")
+        or type(strategy) in (ShardedStrategy, DDPStrategy, SingleDeviceStrategy),
+        "this --trainer.strategy is not supported: use auto, ddp or fsdp",
+    )
+    if isinstance(strategy, ShardedStrategy):
+        require(not optim.eight_bit, "8-bit AdamW cannot step sharded weights: set --optim.eight_bit=false, or use ddp")
+        require(
+            getattr(sampler, "merge", True),
+            "sharded ranks cannot sample different lengths from the policy itself: set --sampler.merge=true",
+        )
+    return strategy

@@ -1,0 +1,243 @@
+"""`fit`, `validate` and `test`: the LightningCLI that wires flags to objects."""
+
+import logging
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import set_parsing_settings
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from lit_reason.callbacks.budget import BudgetEnforcer
+from lit_reason.callbacks.checkpoints import Checkpointer
+from lit_reason.callbacks.clock import StepClock
+from lit_reason.callbacks.entropy import EntropyLogger
+from lit_reason.callbacks.objective import Objective
+from lit_reason.callbacks.pass_ratio import PassRatioEMA
+from lit_reason.callbacks.progress import StageBar
+from lit_reason.callbacks.recorder import StepRecorder
+from lit_reason.callbacks.signals import SignalListener
+from lit_reason.callbacks.stalls import StallGuard
+from lit_reason.cli import arguments
+from lit_reason.cli.console import set_up_console
+from lit_reason.cli.hardware import TRAINER_DEFAULTS, settle_trainer_flags
+from lit_reason.cli.outcome import outcome_text
+from lit_reason.cli.parsing import OneLineErrors
+from lit_reason.data.datamodule import ProblemDataModule
+from lit_reason.errors import UserError, require
+from lit_reason.grading.grader import Grader
+from lit_reason.grading.prompt_format import PromptFormat
+from lit_reason.module import ReasoningModule
+from lit_reason.rl.losses import Loss
+from lit_reason.rl.rewards import Reward
+from lit_reason.sampling.builtin import BuiltinSampler
+from lit_reason.sampling.sampler import Sampler
+from lit_reason.settings import EvalProtocol, OptimSettings, PolicySettings, RolloutSettings
+from lit_reason.storage.checkpoint_file import read_checkpoint
+from lit_reason.storage.metrics_file import MetricsFile
+from lit_reason.storage.run_folder import RunFolder
+from lit_reason.strategies import CheckpointFile
+
+log = logging.getLogger(__name__)
+
+_GROUPS: dict[str, type] = {
+    "policy": PolicySettings,
+    "rollout": RolloutSettings,
+    "optim": OptimSettings,
+    "eval": EvalProtocol,
+    "budget": BudgetEnforcer,
+    "pass_ratio": PassRatioEMA,
+    "entropy": EntropyLogger,
+    "objective": Objective,
+}
+# Each may be swapped by `class_path`: (the base class, the default).
+_EXTENSION_POINTS: dict[str, tuple[type, type]] = {
+    "prompt": (PromptFormat, PromptFormat),
+    "sampler": (Sampler, BuiltinSampler),
+    "grader": (Grader, Grader),
+    "reward": (Reward, Reward),
+    "loss": (Loss, Loss),
+}
+_MODULE_PARTS = ("policy", "rollout", "optim", "budget", "pass_ratio", "entropy", *_EXTENSION_POINTS)
+
+
+class _Parser(OneLineErrors, LightningArgumentParser):
+    pass
+
+
+class ReasoningCLI(LightningCLI):
+    """Builds `model`, `datamodule` and `trainer` from flags and checks them. Nothing is loaded or written yet.
+
+    Every command takes the same flags, so one run's config.yaml serves them all. `stage` is Lightning's name for
+    what the command does: fit, validate or test.
+    """
+
+    model: ReasoningModule
+    datamodule: ProblemDataModule
+
+    def __init__(self, argv: list[str], stage: str) -> None:
+        set_up_console()
+        if str(Path.cwd()) not in sys.path:  # a user's own classes are found as under `python -m`
+            sys.path.append(str(Path.cwd()))
+        self.command, self.stage = argv[0], stage
+        super().__init__(
+            ReasoningModule,
+            ProblemDataModule,
+            parser_class=_Parser,
+            parser_kwargs={"prog": f"lit-reason {self.command}", "description": _description()},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            args=arguments.prepare(argv[1:]),
+            run=False,
+        )
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--output", type=str | None, help="The run folder. If it is taken, a number is added.")
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint, or `last` or `best` in --output.")
+        parser.add_argument("--seed_everything", type=int, default=0, help="Decides prompts, samples and LoRA's start.")
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(ProblemDataModule, "data", skip={"protocol", "seed"}, instantiate=False)
+        for key, group in _GROUPS.items():
+            parser.add_class_arguments(group, key)
+        parser.add_class_arguments(Checkpointer, "checkpoint", skip={"run"}, instantiate=False)
+        set_parsing_settings(subclasses_enabled=[PromptFormat, Reward, Loss])  # off by default for dataclasses
+        for key, (base, default) in _EXTENSION_POINTS.items():
+            parser.add_subclass_arguments(base, key, default={"class_path": f"{default.__module__}.{default.__name__}"})
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """A checkpoint's own settings come first, then config files, then flags."""
+        if self.stage != "fit":  # in an evaluation, N can only mean the evaluation's
+            args = [flag.replace("--data.problems_per_prompt=", "--eval.problems_per_prompt=") for flag in args]
+        self.config = parser.parse_args(args)
+        self.checkpoint, self.resumed_step = self._find_checkpoint(), 0
+        if self.checkpoint:
+            checkpoint = read_checkpoint(self.checkpoint)
+            self.resumed_step = checkpoint["global_step"]
+            with tempfile.TemporaryDirectory() as folder:
+                stored = Path(folder, "stored.yaml")
+                stored.write_text(yaml.safe_dump(self._inherited(yaml.safe_load(checkpoint["config"]))))
+                self.config = parser.parse_args([f"--config={stored}", *args])
+
+    def _find_checkpoint(self) -> Path | None:
+        name = self.config.ckpt_path
+        if name not in ("last", "best"):
+            return Path(name).expanduser() if name else None
+        path = RunFolder(self._output()).checkpoint(name)
+        return None if name == "last" and self.stage == "fit" and not path.exists() else path
+
+    def _inherited(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Where a run took place is not passed on."""
+        trainer = stored.pop("trainer")
+        stored |= {"output": None, "ckpt_path": None}
+        if self.stage == "fit":
+            assert self.checkpoint is not None
+            hardware = ("accelerator", "devices", "num_nodes", "strategy")
+            stored["trainer"] = {name: value for name, value in trainer.items() if name not in hardware}
+            stored["output"] = (
+                str(self.checkpoint.parent.parent) if self.checkpoint.parent.name == "checkpoints" else None
+            )
+        return stored
+
+    def _output(self) -> Path:
+        return Path(self.config.output or f"runs/{self.command}").expanduser()
+
+    def _set_seed(self) -> None:
+        require(0 <= self.config.seed_everything < 2**32, "--seed_everything must be from 0 to 4294967295")
+        super()._set_seed()
+
+    def instantiate_classes(self) -> None:
+        try:
+            built = self.config_init = self.parser.instantiate(self.config)
+        except ValueError as error:  # jsonargparse wraps what a constructor raises
+            raise UserError(str(error.__cause__ if isinstance(error.__cause__, UserError) else error)) from error
+        flags = settle_trainer_flags(dict(vars(built.trainer)), built.optim, built.sampler)
+        self.run = RunFolder(self._output())
+        self.datamodule = ProblemDataModule(built.eval, built.seed_everything, **built.data)
+        self.datamodule.setup(self.stage)
+        self.model = ReasoningModule(**{key: built[key] for key in _MODULE_PARTS}, data=self.datamodule, run=self.run)
+        self.model.check_before_loading(training=self.stage == "fit")
+        if self.stage == "fit" and built.reward.uses_ema:
+            built.pass_ratio.warn_if_run_is_short(flags["max_steps"])
+        self.metrics_file, self.checkpoint_file = MetricsFile(self.run), CheckpointFile()
+        flags |= {
+            "callbacks": [*_listed(flags["callbacks"]), *self._callbacks(flags)],
+            "logger": [self.metrics_file, *_listed(flags["logger"])],
+            "plugins": [self.checkpoint_file, *_listed(flags["plugins"])],
+            "limit_val_batches": flags["limit_val_batches"] if self.datamodule.eval_sets else 0,
+        }
+        try:
+            self.trainer = Trainer(**flags)
+        except (ValueError, TypeError, Exception) as error:
+            raise UserError(f"the --trainer flags cannot be used: {error}") from error
+
+    def _callbacks(self, flags: dict[str, Any]) -> list[Callback]:
+        callbacks = [StepClock(), SignalListener(self.model.ranks), StepRecorder(self.run), StallGuard()]
+        callbacks.append(self.config_init.objective)
+        if flags["enable_progress_bar"] is not False:
+            callbacks.append(StageBar(self.model.stages))
+        if flags["enable_checkpointing"] is not False:
+            callbacks.append(Checkpointer(self.run, **self.config_init.checkpoint))
+        return callbacks
+
+    def open_run_folder(self) -> None:
+        """On rank 0: take up this run's own folder again, or claim a new one, and save the config there."""
+        for folder in RunFolder(self.run.path).candidates():
+            if self._continues(folder):
+                self.run.path = folder.path
+                self.run.rewind(self.resumed_step)
+                self.metrics_file.keep_until(self.resumed_step)
+                break
+            if folder.claim():
+                self.run.path = folder.path
+                break
+        self.checkpoint_file.config = self._config_text(self.run)
+        self.run.write(self.run.config, self.checkpoint_file.config)
+        self.run.mark(self.command, finished=False)
+        log.info(f"Run folder: {self.run.path}")
+
+    def _continues(self, folder: RunFolder) -> bool:
+        if self._resumes_in(folder):
+            return True
+        # With no checkpoint to go by, only the very same command takes up a folder that it left unfinished.
+        status = folder.status()
+        unfinished = status.get("command") == self.command and not status.get("finished")
+        wanted = self.stage != "fit" or (self.config.ckpt_path == "last" and not folder.checkpoint("last").exists())
+        return unfinished and wanted and folder.config.read_text("utf-8") == self._config_text(folder)
+
+    def _resumes_in(self, folder: RunFolder) -> bool:
+        last = folder.checkpoint("last")
+        return self.stage == "fit" and bool(self.checkpoint and last.is_file() and last.samefile(self.checkpoint))
+
+    def _config_text(self, folder: RunFolder) -> str:
+        config = self.config.clone()
+        config.output = str(folder.path)
+        config.ckpt_path = str(self.checkpoint) if self.checkpoint and not self._resumes_in(folder) else None
+        return self.parser.dump(config, skip_none=False)
+
+    def run_stage(self) -> None:
+        options = {} if self.stage == "fit" else {"verbose": False}
+        getattr(self.trainer, self.stage)(self.model, datamodule=self.datamodule, ckpt_path=self.checkpoint, **options)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
+
+
+def _description() -> str:
+    return f"--config takes a file or a recipe, and may be repeated. Recipes: {', '.join(arguments.recipes())}."
+
+
+def run(argv: list[str]) -> None:
+    cli = ReasoningCLI(argv, stage=argv[0])
+    if cli.trainer.is_global_zero:
+        cli.open_run_folder()
+    cli.run_stage()
+    if cli.trainer.is_global_zero:
+        cli.run.mark(cli.command, finished=True)
+        print(outcome_text(cli.run, trained=cli.stage == "fit"))

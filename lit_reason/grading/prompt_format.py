@@ -1,0 +1,128 @@
+"""How N problems are put to a chat model, a thinking model or a base model."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from lit_reason.errors import require
+from lit_reason.grading.reply import defuse
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+INSTRUCTION = (
+    "Solve the problems in order. Start each solution with a line `### Problem i`, where i is its number, and end it "
+    "with a line `Answer i: \\boxed{...}` before you begin the next."
+)
+_BRIEF = " Be brief: use as few words as you can."
+_PROBE = "probe"
+
+
+@dataclass
+class WorkedProblem:
+    """One problem of the worked example."""
+
+    question: str
+    solution: str
+    answer: str
+
+
+@dataclass
+class PromptFormat:
+    """The wording of a prompt. Subclass it and override `messages` for your own.
+
+    Args:
+        template: `chat` uses the model's chat template and `plain` is text for a base model; `auto` tells which it is.
+        instruction: The system message. It must ask for `Answer i: \\boxed{...}` lines.
+        example: Worked problems, shown as an earlier turn. A prompt of N problems shows the first N.
+        thinking: Let a thinking model think, and open `<think>` for a base model that has no example to follow.
+        brief: Ask for brevity: a baseline for evaluation. Neither method does so in training.
+    """
+
+    template: Literal["auto", "chat", "plain"] = "auto"
+    instruction: str = INSTRUCTION
+    example: list[WorkedProblem] | None = None
+    thinking: bool = True
+    brief: bool = False
+
+    def messages(self, questions: Sequence[str]) -> list[dict[str, str]]:
+        turns = [("system", self.instruction + _BRIEF * self.brief)]
+        if shown := (self.example or [])[: len(questions)]:
+            solutions = (
+                f"### Problem {i}\n{worked.solution}\nAnswer {i}: \\boxed{{{worked.answer}}}"
+                for i, worked in enumerate(shown, 1)
+            )
+            turns += [("user", _listed([worked.question for worked in shown])), ("assistant", "\n\n".join(solutions))]
+        return [{"role": role, "content": content} for role, content in [*turns, ("user", _listed(questions))]]
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two formats that differ at most in `thinking` and `brief`."""
+        wording = (type(self).__qualname__, self.template, self.instruction, self.example)
+        return hashlib.sha256(repr(wording).encode()).hexdigest()[:12]
+
+
+class PromptEncoder:
+    """A format bound to one tokenizer."""
+
+    def __init__(self, wording: PromptFormat, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int]) -> None:
+        self.wording, self.tokenizer = wording, tokenizer
+        require(
+            tokenizer.chat_template or wording.template != "chat",
+            "the model has no chat template: set --prompt.template=plain",
+        )
+        self.chat = wording.template == "chat" or (wording.template == "auto" and self._is_chat_model(stop_ids))
+        self._control = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        bos = tokenizer.bos_token_id
+        self._bos = [bos] if tokenizer.encode(_PROBE)[0] == bos else []
+        opening = self.render([_PROBE]).rpartition(_PROBE)[2]
+        self.in_think = opening.rfind("<think>") > opening.rfind("</think>")  # a reply starts inside a think block
+
+    def render(self, questions: Sequence[str]) -> str:
+        messages = self.wording.messages([self._as_text(question) for question in questions])
+        if self.chat:
+            return self._render_chat(messages)
+        labels = {"system": "", "user": "User:\n", "assistant": "Assistant:\n"}
+        end = self.tokenizer.eos_token or ""  # after the example, so that a base model sees where to stop
+        turns = (labels[m["role"]] + m["content"] + end * (m["role"] == "assistant") + "\n\n" for m in messages)
+        return "".join(turns) + labels["assistant"] + "<think>\n" * (self.wording.thinking and not self.wording.example)
+
+    def encode(self, questions: Sequence[str]) -> list[int]:
+        """With exactly one BOS token where the model uses one, whether or not its template writes it."""
+        tokens = self.tokenizer.encode(self.render(questions), add_special_tokens=False, verbose=False)
+        return tokens if tokens[:1] == self._bos else self._bos + tokens
+
+    def _render_chat(self, messages: list[dict[str, str]]) -> str:
+        from jinja2 import TemplateError
+
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": self.wording.thinking}
+        try:
+            text = self.tokenizer.apply_chat_template(messages, **options)
+        except TemplateError:  # some templates have no system role
+            system, first, *rest = messages
+            first = {**first, "content": f"{system['content']}\n\n{first['content']}"}
+            text = self.tokenizer.apply_chat_template([first, *rest], **options)
+        if not self.wording.thinking and text.rstrip().endswith("<think>"):  # it ignores `enable_thinking`
+            return text.rstrip() + "\n\n</think>\n\n"
+        return text
+
+    def _is_chat_model(self, stop_ids: Collection[int]) -> bool:
+        """Some base models ship a chat template. They give themselves away by not stopping where its turns end."""
+        if not self.tokenizer.chat_template:
+            return False
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
+        ending = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition(_PROBE)[2]
+        marks = set(self.tokenizer.encode(ending, add_special_tokens=False)) & set(self.tokenizer.added_tokens_decoder)
+        return not marks or not marks.isdisjoint(stop_ids)
+
+    def _as_text(self, question: str) -> str:
+        """Break up control tokens, so that a question cannot end its turn."""
+        for token in self._control:
+            if token in question:
+                question = question.replace(token, f"{token[0]} {token[1:]}")
+        return defuse(question)
+
+
+def _listed(questions: Sequence[str]) -> str:
+    return "\n\n".join(f"Problem {i}: {question}" for i, question in enumerate(questions, 1))

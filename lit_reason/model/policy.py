@@ -1,0 +1,149 @@
+"""The policy and its reference, which score the tokens of a micro-batch."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import PreTrainedModel
+
+from lit_reason.errors import require
+from lit_reason.model import loading
+from lit_reason.model.attention import attend_packed, why_not_served
+from lit_reason.model.logprobs import LogitShape, token_logprobs
+from lit_reason.model.shards import for_saving, laid_out_like, whole
+from lit_reason.model.source import ModelSource
+from lit_reason.records import MicroBatch
+from lit_reason.settings import PolicySettings
+
+
+class Scorer(nn.Module):
+    """A language model whose forward pass gives log-probs, not logits. It is the root of FSDP's units."""
+
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.dtype = model, dtype
+        self.packs = why_not_served(model.config) is None  # else a micro-batch must hold one rollout
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        """Dropout stays off: it would move the ratio from 1 with no change of weights."""
+        return super().train(False)
+
+    def forward(self, batch: MicroBatch, temperature: float) -> tuple[Tensor, Tensor]:
+        """[C] log-probs of the sampled tokens, and [C] entropies."""
+        layout: dict[str, Any] = {}
+        if self.packs:
+            layout = {"position_ids": batch.positions[None], "attend": functools.partial(attend_packed, batch)}
+        with compute_in(self.dtype, batch.tokens.device):
+            hidden = self.model.base_model(input_ids=batch.tokens[None], use_cache=False, **layout).last_hidden_state
+        head, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        shape = LogitShape(self.dtype, temperature, scale, getattr(config, "final_logit_softcapping", None))
+        return token_logprobs(hidden[0, batch.predictors], head.weight, head.bias, batch.targets, shape)
+
+
+class Policy(nn.Module):
+    """The model being trained, with the starting model as its reference when one is asked for."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        settings: PolicySettings,
+        *,
+        dtype: torch.dtype,
+        device: torch.device,
+        mesh: DeviceMesh | None = None,
+        reference: bool = False,
+    ) -> None:
+        super().__init__()
+        self.source, self.dtype, self.device = source, dtype, device
+        model = loading.load_model(source, settings, dtype, device)
+        self.lora_config = None
+        if settings.lora_rank:
+            self.lora_config = loading.add_adapters(model, source, settings, reference).active_peft_config
+        if settings.activation_checkpointing:
+            loading.checkpoint_activations(model)
+        self.scorer = Scorer(model, dtype)
+        loading.place(self.scorer, model, dtype, mesh)
+        self.frozen_copy = None
+        if reference and not settings.lora_rank:
+            start = loading.load_model(source, settings, dtype, device).requires_grad_(False)
+            self.frozen_copy = Scorer(start, dtype)
+            # Unsharded, the policy adds its residuals in float32, and only the same types give a KL of exactly 0.
+            loading.place(self.frozen_copy, start, torch.float32 if mesh is None else dtype, mesh)
+        self.to(device)
+
+    @property
+    def model(self) -> PreTrainedModel:
+        return self.scorer.model
+
+    def forward(self, batch: MicroBatch, temperature: float) -> tuple[Tensor, Tensor]:
+        return self.scorer(batch, temperature)
+
+    @torch.no_grad()
+    def reference_logprobs(self, batch: MicroBatch, temperature: float) -> Tensor:
+        if self.frozen_copy is not None:
+            return self.frozen_copy(batch, temperature)[0]
+        self._activate([loading.REFERENCE_ADAPTER] if self.source.adapter else [])
+        try:
+            return self.scorer(batch, temperature)[0]
+        finally:
+            self._activate([loading.TRAINED_ADAPTER])
+
+    def _activate(self, adapters: list[str]) -> None:
+        for layer in self.model.modules():
+            if isinstance(layer, LoraLayer):
+                layer._active_adapter = adapters  # PEFT's own switch also flips requires_grad, which FSDP remembers
+
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        """By their names in a Hugging Face model or a PEFT adapter."""
+        named = self.model.named_parameters()
+        return {name.replace(f".{loading.TRAINED_ADAPTER}.", "."): p for name, p in named if p.requires_grad}
+
+    def trained_state(self) -> dict[str, Tensor]:
+        return {name: for_saving(parameter.detach()) for name, parameter in self.trained_parameters().items()}
+
+    @torch.no_grad()
+    def load_trained_state(self, state: Mapping[str, Tensor]) -> None:
+        parameters = self.trained_parameters()
+        require(
+            {name: p.shape for name, p in parameters.items()} == {name: saved.shape for name, saved in state.items()},
+            "the checkpoint holds other weights than this policy trains: use the --policy flags of its own run",
+        )
+        for name, parameter in parameters.items():
+            parameter.copy_(laid_out_like(state[name], parameter))
+
+    @torch.no_grad()
+    def merged_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each weight of the plain model in turn: whole, unquantised, and with LoRA added into a new tensor.
+
+        Tied weights come once. A weight that needs no change is the policy's own tensor, not a copy.
+        """
+        for name, parameter in self.model.named_parameters():
+            if ".lora_" in name:
+                continue
+            weight = whole(parameter.detach())
+            quantised = getattr(self.model.get_submodule(name.rpartition(".")[0]), "quant_state", None)
+            if quantised is not None and name.endswith(".weight"):
+                from bitsandbytes.functional import dequantize_4bit
+
+                weight = dequantize_4bit(weight, quantised)
+            if name.endswith(".base_layer.weight"):
+                weight = _add_lora(weight, self.model.get_submodule(name.removesuffix(".base_layer.weight")))
+            yield name.replace(".base_layer.", "."), weight
+
+
+def compute_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
+    """Autocast, with no cache of cast weights: it would go stale at the first update."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False)
+
+
+def _add_lora(weight: Tensor, layer: LoraLayer) -> Tensor:
+    down, up = (whole(part[loading.TRAINED_ADAPTER].weight.detach()) for part in (layer.lora_A, layer.lora_B))
+    left, right = (down.T, up.T) if getattr(layer, "fan_in_fan_out", False) else (up, down)
+    with compute_in(torch.float32, weight.device):
+        return torch.addmm(weight.float(), left, right, alpha=layer.scaling[loading.TRAINED_ADAPTER])

@@ -1,0 +1,69 @@
+"""The clipped policy loss of GRPO, and the switches that make it DAPO, Dr. GRPO or GSPO."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_reason.errors import require
+
+_MAX_SAMPLER_WEIGHT = 2.0
+_MAX_LOG_RATIO = 30.0  # far past any clip, and it keeps exp() finite, so a weight of 0 gives 0
+
+
+class TokenLosses(NamedTuple):
+    """[C] each."""
+
+    loss: Tensor
+    kl: Tensor
+    clipped: Tensor
+
+
+@dataclass
+class Loss:
+    """The loss of each sampled token. Subclass it for your own.
+
+    Args:
+        kl: The weight of the KL term to the starting model; at 0 no reference is kept.
+        clip_low: The ratio is clipped at 1 minus this.
+        clip_high: The ratio is clipped at 1 plus this.
+        average: Over each rollout and then over rollouts (GRPO), over tokens (DAPO), or by the budget (Dr. GRPO).
+        ratio: One ratio for each token, or one for each rollout (GSPO).
+        divide_by_std: Divide advantages by their group's standard deviation.
+    """
+
+    kl: float = 0.0
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    average: Literal["rollout", "token", "budget"] = "rollout"
+    ratio: Literal["token", "rollout"] = "token"
+    divide_by_std: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("kl", "clip_low", "clip_high"):
+            require(getattr(self, name) >= 0, f"--loss.{name} must be 0 or more")
+
+    def token_weights(self, lengths: np.ndarray, budget: int) -> np.ndarray:
+        """[R] the weight of one token of each rollout, given the lengths of a whole update on all ranks.
+
+        An update's loss is the weighted sum of its tokens' losses, so it can be split in any way.
+        """
+        divisor = {"rollout": len(lengths) * lengths, "token": lengths.sum(), "budget": len(lengths) * budget}
+        return np.ones(len(lengths)) / np.maximum(divisor[self.average], 1)
+
+    def __call__(
+        self, new: Tensor, old: Tensor, reference: Tensor, sampler: Tensor, advantage: Tensor, lengths: tuple[int, ...]
+    ) -> TokenLosses:
+        """Take [C] log-probs under four policies and [C] advantages, of rollouts laid end to end."""
+        log_ratio = new - old
+        if self.ratio == "rollout":
+            log_ratio = torch.cat([part.mean().expand_as(part) for part in log_ratio.split(lengths)])
+        ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
+        free, held = ratio * advantage, ratio.clamp(1 - self.clip_low, 1 + self.clip_high) * advantage
+        # By token: a product over the rollout would depend on its length, and be a hidden length reward.
+        sampler_weight = (old - sampler).exp().clamp(max=_MAX_SAMPLER_WEIGHT)
+        gap = (reference - new).clamp(max=_MAX_LOG_RATIO)
+        kl = gap.expm1() - gap
+        return TokenLosses(-sampler_weight * torch.minimum(free, held) + self.kl * kl, kl, held < free)

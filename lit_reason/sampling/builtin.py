@@ -1,0 +1,122 @@
+"""The built-in sampler: it prepares a model, sizes the KV store and runs the engine."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import psutil
+import torch
+from transformers import PreTrainedModel
+
+from lit_reason.errors import require
+from lit_reason.model.attention import why_not_served
+from lit_reason.model.policy import Policy, compute_in
+from lit_reason.records import Rollout
+from lit_reason.sampling.engine import Engine, decode
+from lit_reason.sampling.fallback import generate_group
+from lit_reason.sampling.merged_copy import can_pack, merged_copy
+from lit_reason.sampling.sampler import Request, Sampler, Sampling
+from lit_reason.sampling.store import Shelf
+
+log = logging.getLogger(__name__)
+
+_SHARE_OF_FREE_MEMORY = 0.7
+_GIB = 1 << 30
+
+
+class BuiltinSampler(Sampler):
+    """Samples in the training process.
+
+    Args:
+        max_rollouts: The most rollouts decoded together; null is 64 on a CPU and 512 on a GPU.
+        kv_gib: The most memory for keys and values, in GiB; null is 70% of what is free.
+        merge: Sample from a copy with LoRA merged in. False is slower, and saves the copy's memory.
+        compile: Compile the decode step with static shapes, and on a GPU replay it as a CUDA graph.
+    """
+
+    def __init__(
+        self, max_rollouts: int | None = None, kv_gib: float | None = None, merge: bool = True, compile: bool = False
+    ) -> None:
+        require(max_rollouts is None or max_rollouts >= 1, "--sampler.max_rollouts must be 1 or more")
+        require(kv_gib is None or kv_gib > 0, "--sampler.kv_gib must be above 0")
+        self.max_rollouts, self.kv_gib, self.merge = max_rollouts, kv_gib, merge
+        self.compiled = (
+            torch.compile(decode, fullgraph=True, dynamic=False, mode="reduce-overhead") if compile else None
+        )
+        self.burst: int | None = None  # tokens between two looks by the host; None chooses by device
+        self._model: PreTrainedModel | None = None
+        self._warned = False
+
+    @contextmanager
+    def serving(self, policy: Policy) -> Iterator[None]:
+        self._dtype, self._device = policy.dtype, policy.device
+        self._obstacle = why_not_served(policy.model.config)
+        if self._obstacle and not self._warned:
+            log.warning("Sampling falls back to transformers' generate, which is slower: %s.", self._obstacle)
+            self._warned = True
+        self._model = merged_copy(policy, can_pack(policy) and not self.compiled) if self.merge else policy.model
+        try:
+            yield
+        finally:
+            self._model = None
+
+    @torch.no_grad()
+    def sample(
+        self, requests: Sequence[Request], sampling: Sampling, progress: Callable[[int], None]
+    ) -> list[list[Rollout]]:
+        assert self._model is not None, "sample() is called inside serving()"
+        if not requests:
+            return []
+        # A merged copy already has the compute type, and the policy's own trained weights are float32.
+        with compute_in(torch.float32 if self.merge else self._dtype, self._device):
+            if self._obstacle:
+                groups: list[list[Rollout]] = []
+                for request in requests:
+                    tick = functools.partial(progress, sum(map(len, groups)))
+                    groups.append(generate_group(self._model, request, sampling, tick))
+                return groups
+            burst = self.burst or (1 if self._device.type == "cpu" else 16)
+            engine = Engine(
+                self._model, requests, sampling, *self._shelves(self._model, requests), burst, self.compiled
+            )
+            with torch._dynamo.config.patch(recompile_limit=256):  # one graph for each pair of rows and width
+                return engine.run(progress)
+
+    def _shelves(self, model: PreTrainedModel, requests: Sequence[Request]) -> tuple[Shelf, Shelf]:
+        """The store for prompts and the one for rollouts, with as many rows as memory allows."""
+        prompt_room = max(len(request.prompt_tokens) for request in requests)
+        own_room = max(request.limit for request in requests)
+        if self.compiled:  # so that most steps meet shapes that are compiled already
+            prompt_room, own_room = (math.ceil(room / 256) * 256 for room in (prompt_room, own_room))
+        group_size = max(len(request.seeds) for request in requests)
+
+        def prompt_slots(rows: int) -> int:
+            return min(len(requests), rows, 2 * math.ceil(rows / group_size))  # a straggler holds its prompt's slot
+
+        memory = self.kv_gib * _GIB if self.kv_gib else _SHARE_OF_FREE_MEMORY * free_memory(self._device)
+        tokens = memory / Shelf.bytes_per_token(model.config, self._dtype)
+        most = self.max_rollouts or (64 if self._device.type == "cpu" else 512)
+        sizes = range(min(most, sum(len(request.seeds) for request in requests)), 0, -1)
+        rows = next((n for n in sizes if n * own_room + prompt_slots(n) * prompt_room <= tokens), 0)
+        require(
+            rows,
+            f"{memory / _GIB:.2g} GiB holds the keys and values of {int(tokens)} tokens, and one rollout may need "
+            f"{own_room + prompt_room}: lower --budget.tokens or --budget.eval_tokens, or raise --sampler.kv_gib",
+        )
+        shelves = (
+            Shelf(model.config, prompt_slots(rows), prompt_room, self._dtype, self._device),
+            Shelf(model.config, rows, own_room, self._dtype, self._device),
+        )
+        if self.compiled:  # a CUDA graph may write only to memory that does not move
+            for tensor in (tensor for shelf in shelves for tensor in (*shelf.keys, *shelf.values)):
+                torch._dynamo.mark_static_address(tensor)
+        return shelves
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]

@@ -1,0 +1,61 @@
+"""Drawing one token from each row of logits: exact, and cheap over a large vocabulary.
+
+A draw inverts the cumulative distribution at a number that the caller brings. So a rollout depends on its own seed
+alone, not on its batch or its rank, and no random number is made for each word of the vocabulary.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+_HEAD = 64  # a nucleus is nearly always among this many words
+
+
+def draw(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor]:
+    """[rows] tokens and their log-probs before top-p, from [rows, V] logits, which are overwritten."""
+    logits = logits.float()
+    masses = logits.sub_(logits.amax(1, keepdim=True))
+    masses = (masses if temperature in (0, 1) else masses.div_(temperature)).exp_()
+    # Two short cumulative sums, over blocks and then inside one block, stand in for a long one.
+    blocks = masses.view(len(masses), -1, _block_size(masses.shape[1]))
+    block_masses = blocks.sum(2)
+    total = block_masses.sum(1, keepdim=True)
+    if temperature == 0:
+        tokens = masses.argmax(1, keepdim=True)
+    else:
+        if top_p < 1:
+            block_masses = masses.mul_(masses >= _nucleus_floor(masses, top_p * total)).view_as(blocks).sum(2)
+        block, remainder = _invert(block_masses, uniforms[:, None])
+        inside = blocks.gather(1, block[..., None].expand(-1, 1, blocks.shape[2]))[:, 0]
+        tokens = block * blocks.shape[2] + _invert(inside, remainder)[0]
+    return tokens[:, 0], (masses.gather(1, tokens) / total).log()[:, 0]
+
+
+def _block_size(vocabulary: int) -> int:
+    return next(size for size in range(int(math.sqrt(vocabulary)), 0, -1) if vocabulary % size == 0)
+
+
+def _invert(masses: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """The column in which `share` of each row's mass is passed, and how far through that column."""
+    edges = masses.double().cumsum(1)
+    point = share.clamp(0, 1 - 1e-12) * edges[:, -1:]
+    column = (edges <= point).sum(1, keepdim=True).clamp(max=masses.shape[1] - 1)
+    width = masses.gather(1, column)
+    return column, 1 - (edges.gather(1, column) - point) / width
+
+
+def _nucleus_floor(masses: Tensor, wanted: Tensor) -> Tensor:
+    """[rows, 1] the mass of the least likely word that top-p keeps."""
+    if not masses.is_cpu or torch.compiler.is_compiling():  # looking at the data would stall an accelerator
+        return _floor_among(masses.sort(1, descending=True).values, wanted)
+    head = masses.topk(min(_HEAD, masses.shape[1]), 1).values
+    floor = _floor_among(head, wanted)
+    flat = head.sum(1) < wanted[:, 0]
+    if flat.any():
+        floor[flat] = _floor_among(masses[flat].sort(1, descending=True).values, wanted[flat])
+    return floor
+
+
+def _floor_among(ranked: Tensor, wanted: Tensor) -> Tensor:
+    return ranked.gather(1, (ranked.cumsum(1) < wanted).sum(1, keepdim=True).clamp(max=ranked.shape[1] - 1))

@@ -1,0 +1,41 @@
+"""Sampling through transformers' `generate`, for architectures that the engine cannot serve exactly."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+
+from lit_reason.records import Rollout
+from lit_reason.sampling.drawing import draw
+from lit_reason.sampling.sampler import Request, Sampling
+
+
+def generate_group(
+    model: PreTrainedModel, request: Request, sampling: Sampling, tick: Callable[[], None]
+) -> list[Rollout]:
+    """One prompt at a time, so nothing is padded. We draw each token ourselves, so seeds mean what they do elsewhere."""
+    rngs = [np.random.default_rng(seed) for seed in request.seeds]
+    logprobs = []
+
+    def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
+        tick()
+        uniforms = torch.tensor([rng.random() for rng in rngs], dtype=torch.float64, device=logits.device)
+        tokens, logprob = draw(logits, uniforms, sampling.temperature, sampling.top_p)
+        logprobs.append(logprob)
+        return logits.fill_(-torch.inf).scatter_(1, tokens[:, None], 0.0)
+
+    stops = sorted(sampling.stop_ids)
+    prompt = torch.tensor(request.prompt_tokens, dtype=torch.long, device=model.device).repeat(len(rngs), 1)
+    sequences = model.generate(
+        input_ids=prompt,
+        attention_mask=torch.ones_like(prompt),
+        generation_config=GenerationConfig(max_new_tokens=request.limit, eos_token_id=stops, pad_token_id=stops[0]),
+        logits_processor=[force_our_draw],
+    )
+    rollouts = []
+    for tokens, scores in zip(sequences[:, prompt.shape[1] :].tolist(), torch.stack(logprobs, 1).tolist(), strict=True):
+        stop = next((i + 1 for i, token in enumerate(tokens) if token in sampling.stop_ids), None)
+        rollouts.append(Rollout(np.array(tokens[:stop], np.int32), np.array(scores[:stop], np.float32), bool(stop)))
+    return rollouts

@@ -1,0 +1,111 @@
+"""Groups of flags that are plain values. Each docstring is that group's `--help`."""
+
+from dataclasses import dataclass
+
+from lit_reason.errors import require
+
+
+@dataclass
+class PolicySettings:
+    """The model, and which of its weights are trained.
+
+    Args:
+        name: A Hub id or a folder, of a model or of a LoRA adapter.
+        lora_rank: The rank of the LoRA adapter to train; 0 trains every weight.
+        lora_alpha: LoRA's scale times its rank; null is twice the rank.
+        lora_targets: The layers that get an adapter; null is every linear layer but the head.
+        nf4: Keep the frozen weights in 4 bits (QLoRA).
+        activation_checkpointing: Recompute each layer in the backward pass, to save memory.
+    """
+
+    name: str | None = None
+    lora_rank: int = 0
+    lora_alpha: float | None = None
+    lora_targets: list[str] | None = None
+    nf4: bool = False
+    activation_checkpointing: bool = True
+
+    def __post_init__(self) -> None:
+        require(self.name, "no model was named: set --policy.name to a Hub id or a folder")
+        require(self.lora_rank >= 0, "--policy.lora_rank must be 0 (train every weight) or more")
+        require(self.lora_alpha is None or self.lora_alpha > 0, "--policy.lora_alpha must be above 0")
+        require(self.lora_rank or not self.nf4, "4-bit weights cannot be trained: set --policy.lora_rank, as in qlora")
+
+
+@dataclass
+class RolloutSettings:
+    """Sampling for training.
+
+    Args:
+        group_size: G, the rollouts of each prompt.
+        temperature: Used in sampling and in every log-probability.
+        top_p: Sample from the likeliest tokens that hold this share of the probability.
+        dynamic_sampling: Replace groups in which no problem has both right and wrong answers.
+        max_rounds: The most rounds of prompts that dynamic sampling draws in a step.
+    """
+
+    group_size: int = 8
+    temperature: float = 1.0
+    top_p: float = 1.0
+    dynamic_sampling: bool = False
+    max_rounds: int = 10
+
+    def __post_init__(self) -> None:
+        require(self.group_size >= 2, "--rollout.group_size must be 2 or more: advantages compare a group's rollouts")
+        require(self.temperature > 0, "--rollout.temperature must be above 0, or a group's rollouts are all the same")
+        require(0 < self.top_p <= 1, "--rollout.top_p must be above 0 and at most 1")
+        require(self.max_rounds >= 1, "--rollout.max_rounds must be 1 or more")
+
+
+@dataclass
+class OptimSettings:
+    """AdamW and its updates.
+
+    Args:
+        lr: The learning rate after warm-up; null is 1e-6, or 1e-5 with LoRA.
+        warmup_steps: Steps over which the rate rises linearly.
+        weight_decay: AdamW's decay.
+        max_grad_norm: Gradients are clipped to this norm.
+        prompts_per_update: Split a step into updates of at most this many prompts; null makes one update.
+        micro_batch_tokens: Tokens in one forward pass. It changes memory, not results. A longer rollout goes alone.
+        eight_bit: Keep AdamW's state in 8 bits.
+    """
+
+    lr: float | None = None
+    warmup_steps: int = 0
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+    prompts_per_update: int | None = None
+    micro_batch_tokens: int = 8192
+    eight_bit: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "warmup_steps", "weight_decay"):
+            require((getattr(self, name) or 0) >= 0, f"--optim.{name} must be 0 or more")
+        for name in ("max_grad_norm", "prompts_per_update", "micro_batch_tokens"):
+            require(getattr(self, name) is None or getattr(self, name) > 0, f"--optim.{name} must be above 0")
+
+
+@dataclass
+class EvalProtocol:
+    """How a model is evaluated.
+
+    Args:
+        samples: k, the rollouts of each prompt.
+        problems_per_prompt: N in evaluation.
+        temperature: 0 is greedy.
+        top_p: Sample from the likeliest tokens that hold this share of the probability.
+        lenient: Also accept answers in prose ("the answer is ..."), for other people's models.
+    """
+
+    samples: int = 1
+    problems_per_prompt: int = 1
+    temperature: float = 0.6
+    top_p: float = 0.9
+    lenient: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.samples >= 1, "--eval.samples must be 1 or more")
+        require(self.problems_per_prompt >= 1, "--eval.problems_per_prompt must be 1 or more")
+        require(self.temperature >= 0, "--eval.temperature must be 0 (greedy) or more")
+        require(0 < self.top_p <= 1, "--eval.top_p must be above 0 and at most 1")

@@ -1,0 +1,71 @@
+"""One evaluation: sampling what is not yet saved, and storing a row for each problem and sample."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from lit_reason.analysis.evaluation import EvalSettings, EvaluationWriter, read_evaluation
+from lit_reason.analysis.metrics import headline, write_summary
+from lit_reason.records import EvalPrompt, EvalSample, Group
+from lit_reason.sampling.sampler import Sampling
+from lit_reason.step.collector import Collector
+
+
+class Evaluator:
+    """Every rank calls each method, and rank 0 writes."""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: EvalSettings,
+        collector: Collector,
+        limit_for: Callable[[int], int],
+        stop_ids: frozenset[int],
+    ) -> None:
+        self.folder, self.settings, self.collector, self.limit_for = folder, settings, collector, limit_for
+        self.sampling = Sampling(settings.temperature, settings.top_p, stop_ids)
+        self.writer = EvaluationWriter(folder, settings) if collector.ranks.rank == 0 else None
+        done = {name: self.writer.done(name) for name in settings.sets} if self.writer else {}
+        self.done = collector.ranks.gather(done)[0]
+        self.too_long = 0  # prompts that left no room for a reply
+
+    def evaluate(self, prompts: Sequence[EvalPrompt]) -> list[EvalSample]:
+        todo = [prompt for prompt in prompts if prompt.index not in self.done[prompt.set_name]]
+        samples, lenient = self.settings.samples, self.settings.lenient
+        groups = self.collector.collect([p.prompt for p in todo], samples, self.limit_for, self.sampling, lenient)
+        self.too_long += sum(group is None for group in groups)
+        new_rows = []
+        for prompt, group in zip(todo, groups, strict=True):
+            rows = [_row(prompt, group, k, n) for k in range(samples) for n in range(len(prompt.problem_indices))]
+            new_rows += rows
+            if self.writer:
+                self.writer.add(prompt.set_name, rows)
+        return new_rows
+
+    def finish(self) -> dict[str, float]:
+        metrics = {}
+        if self.writer:
+            write_summary(self.folder)
+            metrics = headline(read_evaluation(self.folder))
+        return self.collector.ranks.gather(metrics)[0]
+
+
+def _row(prompt: EvalPrompt, group: Group | None, sample: int, position: int) -> EvalSample:
+    """A prompt that did not fit the context window counts as cut off and wrong, so that every model faces the same set."""
+    problem, size = prompt.prompt.problems[position], len(prompt.problem_indices)
+    return EvalSample(
+        problem=prompt.problem_indices[position],
+        sample=sample,
+        prompt=prompt.index,
+        position=position,
+        prompt_size=size,
+        question=problem.question,
+        gold=problem.gold,
+        difficulty=problem.difficulty,
+        answer=group.answers[sample][position] if group else None,
+        correct=bool(group and group.correct[sample, position]),
+        tokens=int(group.lengths[sample]) / size if group else 0.0,
+        segment_tokens=float(group.segment_tokens[sample, position]) if group else 0.0,
+        prompt_tokens=len(group.prompt_tokens) / size if group else 0.0,
+        truncated=not (group and group.rollouts[sample].stopped),
+        response=group.texts[sample][position] if group else "",
+    )

@@ -1,0 +1,53 @@
+"""Work that is shared among ranks. One process is the case of one rank."""
+
+import signal
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch import distributed
+
+from lit_reason.errors import CleanStop
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class _Cancelled(Exception):
+    """This rank drops its share, and goes on to tell the others."""
+
+
+class Ranks:
+    def __init__(self) -> None:
+        self.stop_signal = 0  # set by a signal handler, on this rank alone
+
+    @property
+    def rank(self) -> int:
+        return distributed.get_rank() if distributed.is_initialized() else 0
+
+    @property
+    def size(self) -> int:
+        return distributed.get_world_size() if distributed.is_initialized() else 1
+
+    def gather(self, value: Result) -> list[Result]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        distributed.all_gather_object(values, value)
+        return values
+
+    def map(self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+        """Each rank works on its share, and all get every result, in order. All stop here if any got a signal."""
+        try:
+            share = work(items[self.rank :: self.size])
+        except _Cancelled:
+            share = []
+        shares, signals = zip(*self.gather((share, self.stop_signal)), strict=True)
+        if number := max(signals):
+            raise CleanStop(f"received {signal.Signals(number).name}", status=128 + number)
+        return [shares[i % self.size][i // self.size] for i in range(len(items))]
+
+    def cancel_if_signalled(self) -> None:
+        """Call this often inside `map`'s work."""
+        if self.stop_signal:
+            raise _Cancelled

@@ -1,0 +1,1 @@
+"""What a run writes: its folder, its metrics and its checkpoints."""

@@ -1,0 +1,92 @@
+"""Where a run keeps its files. A new run never takes an old one's folder."""
+
+import itertools
+import json
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+from lit_reason.errors import UserError, require
+from lit_reason.storage.files import replacing
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    """Only rank 0 claims the folder and writes to it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = uuid.uuid4().hex[:12]
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.csv"
+
+    def checkpoint(self, name: str) -> Path:
+        return self.path / "checkpoints" / f"{name}.ckpt"
+
+    def evaluation(self, step: int) -> Path:
+        return self.path / "eval" / f"step-{step:06d}"
+
+    def rollouts(self, step: int) -> Path:
+        return self.path / "rollouts" / f"step-{step:06d}.jsonl"
+
+    def write(self, path: Path, text: str) -> None:
+        with replacing(path) as file:
+            file.write(text.encode(errors="backslashreplace"))
+
+    def status(self) -> dict[str, Any]:
+        """What `run.json` says; nothing if there is no run here."""
+        path = self.path / "run.json"
+        if not path.is_file():
+            return {}
+        try:
+            status = dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{path} is damaged: restore it, or choose another --output") from error
+        version = status.get("version")
+        require(version == FORMAT_VERSION, f"{path} has format {version}, not {FORMAT_VERSION}: upgrade lit-reason")
+        return status
+
+    def mark(self, command: str, finished: bool) -> None:
+        status = {"version": FORMAT_VERSION, "id": self.id, "command": command, "finished": finished}
+        self.write(self.path / "run.json", json.dumps(status, indent=2) + "\n")
+
+    def candidates(self) -> "itertools.chain[RunFolder]":
+        """This folder, and then its numbered neighbours."""
+        path = self.path if self.path.name not in ("", "..") else self.path.resolve() / "run"
+        return itertools.chain([self], (RunFolder(path.with_name(f"{path.name}-{n}")) for n in itertools.count(2)))
+
+    def claim(self) -> bool:
+        """Take the folder if it holds nothing. Of two runs that try at once, one fails."""
+        try:
+            if self.path.is_file() or (self.path.is_dir() and any(map(_belongs_to_a_run, self.path.iterdir()))):
+                return False
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.config.touch(exist_ok=False)
+        except OSError as error:
+            if self.config.is_file():
+                return False
+            raise UserError(
+                f"cannot make the folder {self.path} ({error.strerror}): choose another --output"
+            ) from error
+        return True
+
+    def rewind(self, step: int) -> None:
+        """Take the run up again at a step, and remove what came after it: the run will make that anew."""
+        self.id = self.status().get("id", self.id)
+        for path in [*self.path.glob("eval/step-*"), *self.path.glob("rollouts/step-*.jsonl")]:
+            number = path.stem.removeprefix("step-")
+            if number.isdigit() and int(number) > step:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _belongs_to_a_run(path: Path) -> bool:
+    """Other files, such as a scheduler's log, do not make a folder taken."""
+    return path.name in ("config.yaml", "run.json", "metrics.csv", "checkpoints", "eval", "rollouts", "scale")
