@@ -11,3 +11,10 @@ def public_data():
     if not folder:
         pytest.skip("LIT_REASON_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from tests.tiny import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("llama"))

@@ -26,6 +26,7 @@ from lit_reason.cli.console import set_up_console
 from lit_reason.cli.hardware import TRAINER_DEFAULTS, settle_trainer_flags
 from lit_reason.cli.outcome import outcome_text
 from lit_reason.cli.parsing import OneLineErrors
+from lit_reason.cli.tracking import connect_wandb
 from lit_reason.data.datamodule import ProblemDataModule
 from lit_reason.errors import UserError, require
 from lit_reason.grading.grader import Grader
@@ -237,6 +238,7 @@ def run(argv: list[str]) -> None:
     cli = ReasoningCLI(argv, stage=argv[0])
     if cli.trainer.is_global_zero:
         cli.open_run_folder()
+        connect_wandb(cli.trainer, cli.run, yaml.safe_load(cli.checkpoint_file.config))
     cli.run_stage()
     if cli.trainer.is_global_zero:
         cli.run.mark(cli.command, finished=True)
