@@ -35,6 +35,8 @@ def equivalent(answer: str, gold: str, question: str, algebra: Algebra) -> bool:
     if len(answer) > MAX_ANSWER_CHARACTERS or len(wanted) > MAX_ANSWER_CHARACTERS:
         return answer.strip() == gold.strip()
     given = respell(answer)
+    if given.isdecimal() and wanted.isdecimal():
+        return int(given) == int(wanted)
     if not given or not wanted:
         return False
     if compact(given) == compact(wanted) and "," not in given:
@@ -243,6 +245,8 @@ def _same_statement(answer: str, gold: str, context: Context) -> bool:
         value = _in_terms_of(name_of(answer), given[-1], name_of(gold))
         if value is not None and _same(value, wanted[-1], context):
             return True
+        if name_of(answer) == name_of(gold) and (name_of(gold) or "")[:1] not in given[-1] + wanted[-1]:
+            return False  # both are solved for the same thing, so rearranging cannot help
     if not (variables(answer) or "\\" in answer) or any(map(sequence, (given[-1], wanted[-1]))):
         return False
     return context.algebra.same_relation((given[0], given[-1]), (wanted[0], wanted[-1]), directed=False)

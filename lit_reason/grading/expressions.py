@@ -6,7 +6,8 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 import sympy
-from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
+from antlr4 import PredictionMode, Token
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 from sympy.parsing import sympy_parser
 
 from lit_reason.grading.numerals import GROUPED, read_number
@@ -17,9 +18,17 @@ _CONVERSION = ConversionConfig(lowercase_symbols=False)  # R - r is not r - R
 _DECIMAL = re.compile(r"(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?")
 # What the parser would misread in silence: it drops a numeral's base, and adds two numbers that stand side by side.
 _MISREAD = re.compile(r"(?<![\w{])\d+_|\d \d|\\dots|\\variable|!!")
-# It also drops primes, and takes d for a differential, E for an exponent, T for a transpose and gamma for a constant.
-_LETTER = re.compile(r"\\(?:begin|end)\{\w+\}(?:\{[lcr]+\})?|(\\[a-zA-Z]+|[a-zA-Z])('*)(_\{[^{}]*\})?('*)")
-_CALCULUS = re.compile(r"\\int|\\frac\{ ?d ?(?:\^\{\d\} ?)?\\?\w* ?\}\{ ?d")
+# Left to itself it also drops primes, and reads d, E, T and gamma as operators or constants.
+_LETTER = re.compile(
+    r"\\\\|\\(?:begin|end|vec|hat|bar|d?dot|tilde|overline|overrightarrow|math[a-z]+)"
+    r" ?\{\w+\}(?:\{[lcr]+\}|_\{[^{}]*\})?"
+    r"|(\\[a-zA-Z]+|[a-zA-Z])'*(?:_\{[^{}]*\})?'*"
+)
+_BINDING = re.compile(r"\\(?:int|sum|prod|lim)|\\frac\{ ?d ?(?:\^\{\d\} ?)?\\?\w* ?\}\{ ?d")
+_VARIABLE = re.compile(
+    r"[a-df-zA-Z]|\\(?:alpha|beta|gamma|delta|(?:var)?(?:epsilon|theta|phi)|zeta|eta|kappa|lambda|mu|nu|xi|rho"
+    r"|sigma|tau|chi|psi|omega)"
+)
 _PREPARATIONS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\^\{\\prime\}", "'"),
     (r"\\bmod", r"\\mod"),
@@ -74,18 +83,48 @@ def parse(text: str) -> Any:
         raise ValueError("not an expression")
     for pattern, replacement in _PREPARATIONS:
         text = re.sub(pattern, replacement, text)
-    special = {"E", "T", r"\gamma"} | (set() if _CALCULUS.search(text) else {"d"})
-    text = _LETTER.sub(lambda found: _as_variable(found) if found[1] in special or "'" in found[0] else found[0], text)
+    binds = bool(_BINDING.search(text))
+    text = _LETTER.sub(lambda letter: _as_variable(letter, binds), text)
     if "'" in text:
         raise ValueError("a prime on no letter")
-    parsed = latex2sympy(text, normalization_config=None, conversion_config=_CONVERSION)
+    parsed = _convert(text)
     if not isinstance(parsed, sympy.Expr | sympy.MatrixBase):
         raise ValueError("not an expression")
+    # dy/dx is an unknown of its own; sympy would take y for a constant and make it 0.
+    rates = (rate for rate in parsed.atoms(sympy.Derivative) if not rate.expr.has(*rate.variables))
+    parsed = parsed.xreplace({rate: sympy.Symbol(str(rate)) for rate in rates})
     if parsed.has(sympy.Sum, sympy.Product):
         return parsed
     return parsed.xreplace({sympy.Symbol("i"): sympy.I})
 
 
-def _as_variable(letter: re.Match[str]) -> str:
-    name = letter[0].replace("'", "prime")
-    return rf"\variable{{{re.sub('[^a-zA-Z0-9]', '', name.replace('+', 'plus').replace('-', 'minus'))}}}"
+def _convert(text: str) -> Any:
+    """Start at the grammar's rule for expressions: lists and relations are already apart, and slow to rule out.
+
+    ANTLR's quick prediction goes first. It gives the same tree as the full one, or an error.
+    """
+    converter = _Latex2Sympy(config=_CONVERSION)
+    for mode in (PredictionMode.SLL, PredictionMode.LL):
+        parser = converter.create_parser(text)
+        parser._interp.predictionMode = mode
+        try:
+            tree = parser.expr()
+        except MemoryError:
+            raise
+        except Exception:  # its syntax errors have no class of their own
+            continue
+        if parser.getCurrentToken().type == Token.EOF:
+            return converter.convert_expr(tree)
+    raise ValueError("not an expression")
+
+
+def _as_variable(letter: re.Match[str], binds: bool) -> str:
+    """A letter with its subscript and primes as one token, which the parser reads as written, and several times faster.
+
+    A function's name stays as it is, and so do the letters of a sum, an integral, a limit or a derivative.
+    """
+    called = letter.string[letter.end() :].lstrip().startswith("(")
+    if not _VARIABLE.fullmatch(letter[1] or "") or binds or (called and "'" not in letter[0]):
+        return letter[0]
+    name = letter[0].replace("'", "prime").replace("+", "plus").replace("-", "minus")
+    return rf"\variable{{{re.sub('[^a-zA-Z0-9]', '', name)}}}"

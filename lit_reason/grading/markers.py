@@ -35,11 +35,10 @@ class Marker:
 
 def find_markers(text: str) -> list[Marker]:
     """All markers in order. A box cannot reach across another marker, so an unclosed one swallows nothing."""
-    lowered = text.lower()
     fences = [Marker("end_think" if tag[1] else "think", *tag.span()) for tag in THINK_TAG.finditer(text)]
-    if re.search(r"problem[ \t_~#({]{0,4}[0-9]", lowered):  # far faster than the full patterns
+    if "ROBLEM" in text or re.search(r"roblem[ \t_~#({]{0,4}[0-9]", text):  # far faster than the full patterns
         fences += [Marker("header", *found.span(), int(found["number"]) - 1) for found in HEADER.finditer(text)]
-    if re.search(r"answer(?: to problem| for problem)?[ \t_~#({]{0,4}[0-9]", lowered):
+    if "NSWER" in text or re.search(r"nswer(?i: to problem| for problem)?[ \t_~#({]{0,4}[0-9]", text):
         fences += [Marker("label", *found.span(), int(found["number"]) - 1) for found in LABEL.finditer(text)]
     markers: list[Marker] = []
     position = 0

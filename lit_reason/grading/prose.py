@@ -6,7 +6,7 @@ from itertools import pairwise
 from lit_reason.grading.markers import Marker, find_boxes
 from lit_reason.grading.units import LONG_NAMES, SCALES
 
-_TAIL = 3000  # characters at the end of a reply in which a closing sentence is looked for
+_TAIL = 5000  # characters at the end of a reply in which prose is searched for an answer
 _LINE = 400  # characters after "the answer is"
 _RECENT = 300  # characters at the end of a cut reply in which a passing "the answer is" still counts
 _MAX_WORDS = 30
@@ -54,19 +54,21 @@ def lenient_answer(text: str, *, thinking: bool = False) -> str | None:
         return None
     if "\n" not in tail and len(tail) <= _LINE and _is_bare(tail):
         return tail
-    values = _values(tail)
-    if not values:
+    short = len(tail) <= 80 and "\n" not in tail
+    if not (finished or short or tail[-1] in "$)]"):
         return None
-    start, end = values[-1]
-    ends_in_value = end == len(tail) and tail[-1] in "$)]"
-    short_remark = len(tail) <= 80 and "\n" not in tail and re.fullmatch(r"\S{0,4}", tail[end:])
-    return tail[start:end] if finished or ends_in_value or short_remark else None
+    for paragraph in reversed(tail.split("\n\n")):
+        if values := _values(paragraph):
+            start, end = values[-1]
+            rest = tail[tail.rindex(paragraph) + end :]
+            return paragraph[start:end] if finished or not rest or (short and re.fullmatch(r"\S{1,4}", rest)) else None
+    return None
 
 
 def stated_answer(text: str, since: int = 0) -> str | None:
     """The last box, or boxes in a row. Else, or if a "final answer" comes later, what the answer is said to be."""
     boxes = find_boxes(text, 0, len(text))
-    statements = list(_STATEMENT.finditer(text, boxes[-1].end if boxes else 0))
+    statements = list(_STATEMENT.finditer(text, max(boxes[-1].end if boxes else 0, len(text) - _TAIL)))
     for statement in reversed(statements[-8:]):
         in_passing = statement["verb"] and statement.start() < since
         if (boxes or in_passing) and not statement["final"]:

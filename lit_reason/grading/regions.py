@@ -67,8 +67,23 @@ def _solutions(terms: list[str], signs: list[str], names: set[str], solved: bool
     sides = [side.xreplace({unknown: real}) for side in sides]
     if solved and any(side.replace(sympy.Abs, lambda inner: inner).diff(real, 2) != 0 for side in sides):
         raise ValueError("not solved")
-    relations = (_RELATIONS[sign](left, right) for left, sign, right in zip(sides, signs, sides[1:], strict=False))
-    return sympy.Intersection(_REALS, *(_REALS if holds == sympy.true else holds.as_set() for holds in relations))
+    links = zip(sides, signs, sides[1:], strict=False)
+    return sympy.Intersection(_REALS, *(_where(left, sign, right, real) for left, sign, right in links))
+
+
+def _where(left: Any, sign: str, right: Any, unknown: Any) -> Any:
+    relation = _RELATIONS[sign]
+    slope = (left - right).diff(unknown)
+    if not (slope.is_number and slope.is_nonzero and (left - right).subs(unknown, 0).is_finite):
+        return relation(left, right).as_set().intersect(_REALS)
+    # sympy's general solver is slow even on a straight line.
+    root = -(left - right).subs(unknown, 0) / slope
+    pieces = {
+        -1: sympy.Interval.open(-sympy.oo, root),
+        0: sympy.FiniteSet(root),
+        1: sympy.Interval.open(root, sympy.oo),
+    }
+    return sympy.Union(*(piece for side, piece in pieces.items() if relation(side * slope, 0)))
 
 
 def _number(text: str) -> Any:

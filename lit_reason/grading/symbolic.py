@@ -3,6 +3,7 @@
 import functools
 import random
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any, ParamSpec, TypeVar
@@ -15,10 +16,9 @@ from lit_reason.grading.expressions import parse
 from lit_reason.grading.regions import read_region
 
 _DIGITS = 120
-_TOLERANCE = sympy.Rational(1, 10**100)
 _STEPPED = (sympy.floor, sympy.ceiling, sympy.Mod, sympy.Max, sympy.Min, sympy.Abs)
 _COUNTING = (sympy.factorial, sympy.binomial, sympy.Sum, sympy.Product)
-_PARAMETER = re.compile(r"[kmnstcCK](?:_\{?\d\}?)?")
+_PARAMETER = re.compile(r"[kmnstcCK]\d?")
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -67,7 +67,7 @@ class SympyAlgebra:
         given, wanted = (parse(left) - parse(right) for left, right in (answer, gold))
         if not given.free_symbols or given.free_symbols != wanted.free_symbols:
             return False
-        if given.has(AppliedUndef, sympy.Derivative) or wanted.has(AppliedUndef, sympy.Derivative):
+        if given.has(sympy.Derivative) or wanted.has(sympy.Derivative):
             return _equal(given, wanted) or (not directed and _equal(-given, wanted))
         forms = [(given, wanted)]
         if not directed:  # y = 1/x and xy = 1
@@ -119,8 +119,8 @@ def _equal(given: Any, wanted: Any) -> bool:
     if given == wanted:
         return not given.has(sympy.nan, sympy.zoo)
     if not (given.free_symbols or wanted.free_symbols):
-        return _close(given.doit(), wanted.doit())
-    if not any(side.has(AppliedUndef, sympy.Derivative, sympy.Integral, sympy.Limit) for side in (given, wanted)):
+        return _close(_concrete(given).doit(), _concrete(wanted).doit())
+    if not any(side.has(sympy.Derivative, sympy.Integral, sympy.Limit) for side in (given, wanted)):
         agreed = 0
         for first, second in _probes(given, wanted):
             if not _close(first, second):
@@ -140,6 +140,7 @@ def _proportional(given: Any, wanted: Any, directed: bool) -> bool:
 
 def _probes(given: Any, wanted: Any) -> Iterator[tuple[Any, Any]]:
     """Both values at each point where both are finite, and real unless the expressions are complex."""
+    given, wanted = _concrete(given), _concrete(wanted)
     both = sympy.Tuple(given, wanted)
     binds = both.has(sympy.Sum, sympy.Product)
     for point in _points(both):
@@ -147,6 +148,21 @@ def _probes(given: Any, wanted: Any) -> Iterator[tuple[Any, Any]]:
         numbers = (first.evalf(15), second.evalf(15))
         if all(number.is_number and number.is_finite and (number.is_real or both.has(sympy.I)) for number in numbers):
             yield first, second
+
+
+def _concrete(expression: Any) -> Any:
+    """Each unknown function, such as `f(x)` or `u(t)`, replaced by an arbitrary one that depends on its name."""
+
+    def arbitrary(call: Any) -> Any:
+        offset = sympy.Rational(zlib.crc32(call.name.encode()) % 9973 + 1, 997)
+        mixed = sum(argument * (offset + place) for place, argument in enumerate(call.args))
+        return (mixed + offset) ** 3 / (mixed**2 + offset)
+
+    return (
+        expression.replace(lambda part: isinstance(part, AppliedUndef), arbitrary)
+        if expression.has(AppliedUndef)
+        else expression
+    )
 
 
 def _points(expressions: Any) -> Iterator[dict[Any, Any]]:
@@ -161,7 +177,7 @@ def _points(expressions: Any) -> Iterator[dict[Any, Any]]:
         size = 10 ** (index % 4 + 1) if stepped and not counting else 12
         point = {}
         for symbol in symbols:
-            if counting or symbol.name[0] in "kmnKMN":
+            if counting or re.fullmatch(r"[kmnKMN]\d?", symbol.name):
                 in_turn = len(symbols) == 1 and size <= 12  # so that every small residue comes up
                 point[symbol] = sympy.Integer(2 + index if in_turn else draw.randint(2, size))
             else:
@@ -179,6 +195,8 @@ def _close(given: Any, wanted: Any) -> bool:
         return bool(difference == 0)
     if 0 in (given, wanted) and not difference.has(sympy.Add):
         return bool(difference.is_zero)  # tiny is not zero, and without a sum nothing cancels
-    first, second = given.evalf(_DIGITS), wanted.evalf(_DIGITS)
-    scale = 1 if 0 in (given, wanted) else max(abs(first), abs(second))
-    return bool(abs(first - second).evalf(15) <= _TOLERANCE * scale)
+    scale = 1 if 0 in (given, wanted) else abs(wanted.evalf(15))
+    return all(
+        abs(given.evalf(digits) - wanted.evalf(digits)).evalf(15) <= scale * sympy.Rational(1, 10 ** (digits - 20))
+        for digits in (30, _DIGITS)  # most differences show at once
+    )

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import json
 import logging
 import os
@@ -20,6 +21,7 @@ def serve(parent: int, timeout_seconds: float, memory_mb: int) -> None:
         return
     verdicts, sys.stdout = sys.stdout.fileno(), sys.stderr
     logging.disable()
+    gc.disable()  # imports and the parser's tables make many objects and no garbage
     warnings.simplefilter("ignore")
 
     from lit_reason.grading.equivalence import equivalent
@@ -29,6 +31,8 @@ def serve(parent: int, timeout_seconds: float, memory_mb: int) -> None:
     forbid_evaluation()
     algebra = SympyAlgebra()
     equivalent(r"\frac{x}{2}", "0.5x", "", algebra)  # loads what sympy imports late, outside any case's time
+    gc.freeze()
+    gc.enable()
     with contextlib.suppress(ValueError):  # macOS has no such limit, and a lower one may be in force
         resource.setrlimit(resource.RLIMIT_AS, (memory_mb << 20, memory_mb << 20))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)

@@ -132,6 +132,11 @@ apple banana cherry != banana apple cherry
 3 \text{ sec} == 3 \text{ seconds}
 3 \text{ sec} != 3 \text{ min}
 R != r
+(1-t)u(t) == u(t) - t u(t)
+f(x)+1 != g(x)+1 ; f(y)+1 ; f(x)+2
+f(2) != f(3) ; 2f(1)
+\frac{dx}{dt} = kx - a == \frac{dx}{dt} + a = kx
+\frac{dx}{dt} = kx - a != \frac{dx}{dt} = a - kx ; kx = a
 (0,1) != 0 \text{ or } 1 ; x=0 \text{ or } x=1
 x=1 \text{ or } x=2 == x \in \{1,2\} ; x_1=2, x_2=1
 0 == \sin\pi ; \ln 1
