@@ -86,17 +86,16 @@ def speed(data: Path, processes: int) -> None:
 
 
 def agreement(data: Path, grader: Grader, show: bool) -> None:
-    lines = [["file", "rows", "agree", "math-verify", "accepted against label", "rejected against label"]]
+    lines = [["file", "rows", "agree", "math-verify", "accepted against label", "math-verify without those"]]
     for name, rows in read_responses(data).items():
         if rows[0]["label"] is None:
             continue
         answers, verdicts = grade_responses(grader, rows)
         differing = [index for index, row in enumerate(rows) if row["label"] != verdicts[index]]
-        accepted = sum(verdicts[index] for index in differing)
-        theirs = sum(row["label"] == row["math_verify"] for row in rows)
-        lines.append(
-            [name, *map(str, (len(rows), len(rows) - len(differing), theirs, accepted, len(differing) - accepted))]
-        )
+        accepted = {index for index in differing if verdicts[index]}
+        theirs = {index for index, row in enumerate(rows) if row["label"] == row["math_verify"]}
+        counts = (len(rows), len(rows) - len(differing), len(theirs), len(accepted), len(theirs - accepted))
+        lines.append([name, *map(str, counts)])
         for index in differing if show else ():
             verdict = "accepted" if verdicts[index] else "rejected"
             print(one_line(f"{name}:{index + 1} {verdict} {answers[index]} | gold {rows[index]['gold']}", 200))
