@@ -14,6 +14,7 @@ from lit_reason.errors import require
 DEFAULT_MARGIN = 0.02
 _POWER = (NORMAL_QUANTILE + 0.84) ** 2  # a limit is cleared four times in five if distance ** 2 > this * variance
 _UNSEEN = -math.log(WORST_CASE_TAIL)  # n prompts without a loss rule out a rate of this / n
+_SUPPOSED_SAVING = 0.1  # what to plan for when the set measured none, but cannot rule this out
 
 
 class Outcome(Enum):
@@ -55,30 +56,35 @@ def judge(pairs: Pairs, margin: float) -> Verdict:
     reasons = ["It spends fewer tokens." if saves else "A saving in tokens is not shown."]
     if holds:
         reasons.append(f"Accuracy is within {allowed}.")
-    elif accuracy.low <= -margin:
-        reasons.append(f"Accuracy is not shown to be within {allowed}: it may be {-100 * accuracy.low:z.1f} lower.")
     else:
-        doubt = f"so few problems can miss a rare failure, which could make it {-100 * lowest:.1f} lower"
+        doubt = f"it may be {-100 * accuracy.low:z.1f} points lower"
+        if accuracy.low > -margin:
+            doubt = f"so few problems can miss a rare failure, which could make it {-100 * lowest:.1f} points lower"
         reasons.append(f"Accuracy is not shown to be within {allowed}: {doubt}.")
     if saves and holds:
         return Verdict(Outcome.SHOWN, reasons, accuracy, tokens)
-    needed, advice = _problems_needed(pairs, bootstrap, accuracy.value, tokens.value, margin)
+    needed, advice = _problems_needed(pairs, bootstrap, accuracy, tokens, margin)
     return Verdict(Outcome.INCONCLUSIVE, [*reasons, advice], accuracy, tokens, needed)
 
 
 def _problems_needed(
-    pairs: Pairs, bootstrap: Bootstrap, accuracy_change: float, token_ratio: float, margin: float
+    pairs: Pairs, bootstrap: Bootstrap, accuracy: Estimate, tokens: Estimate, margin: float
 ) -> tuple[int | None, str]:
-    if not token_ratio < 1:
-        return None, "No saving was measured, so more problems are unlikely to show one."
-    room, premise = accuracy_change + margin, "the measured changes hold"
-    if room < margin / 4 or room <= 0:  # so near the margin, the number would be huge and mean nothing
-        room, premise = margin, "accuracy is in truth unchanged"
+    saving, room, premises = 1 - tokens.value, accuracy.value + margin, []
+    if not saving > 0:
+        if not math.isfinite(saving) or tokens.low > 1 - _SUPPOSED_SAVING:
+            return None, "No saving was measured, so more problems are unlikely to show one."
+        saving = _SUPPOSED_SAVING
+        premises.append(f"the true saving is {saving:.0%}")
+    if room <= margin / 4:  # so near the margin, the number would be huge and mean nothing
+        room = margin
+        premises.append("accuracy is in truth unchanged")
     if not room:
         return None, "With no margin only a rise in accuracy can be shown: allow a margin."
+    premise = " and ".join(premises) or "the measured changes hold"
     prompts = bootstrap.prompts
     for_accuracy = _POWER * prompts * bootstrap.variance(pairs.accuracy_change) / room**2 + _UNSEEN / room
-    for_tokens = _POWER * prompts * bootstrap.variance(pairs.tuned.tokens, pairs.base.tokens) / (1 - token_ratio) ** 2
+    for_tokens = _POWER * prompts * bootstrap.variance(pairs.tuned.tokens, pairs.base.tokens) / saving**2
     needed = math.ceil(max(for_accuracy, for_tokens, MIN_PROMPTS, 1.2 * prompts) * len(pairs) / prompts)
     unit = 10 ** max(len(str(needed)) - 2, 0)
     needed = math.ceil(needed / unit) * unit

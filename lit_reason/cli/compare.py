@@ -35,13 +35,12 @@ def compare(
     require((input_price is None) == (output_price is None), "give both --input_price and --output_price")
     prices = None if input_price is None or output_price is None else comparison.Prices(input_price, output_price)
     base, tuned = map(read_evaluation, runs) if len(runs) == 2 else read_first_and_last(runs[0])
-    require(
-        not base.folder.samefile(tuned.folder),
-        f"both sides are {base.folder}: give two evaluations, or a run that has finished two",
-    )
+    latest = zip(runs, (base, tuned)[-len(runs) :], strict=True)
+    skipped = [note for path, evaluation in latest for note in skipped_note(path, evaluation)]
+    refusal = f"both sides are {base.folder}: give two evaluations, or a run that has finished two."
+    require(not base.folder.samefile(tuned.folder), " ".join([refusal, *skipped]))
     result = comparison.compare(base, tuned, margin)
-    for path, latest in zip(runs, (base, tuned)[-len(runs) :], strict=True):
-        result.notes.extend(skipped_note(path, latest))
+    result.notes.extend(skipped)
     print(comparison.comparison_text(result, prices, worse))
     if result.verdict.outcome is not Outcome.SHOWN:
         sys.exit(result.verdict.outcome.value)

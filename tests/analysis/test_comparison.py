@@ -51,6 +51,12 @@ def test_a_small_flawless_set_proves_nothing(store, rows, command):
     assert "can miss a rare failure" in text
 
 
+def test_a_set_too_small_to_rule_out_a_saving_asks_for_more(store, rows, command):
+    code, text = command(store("base", rows([1] * 6)), store("tuned", rows([1] * 6, [20, 50, 90, 110, 160, 200])))
+    assert code == 4
+    assert "problems are needed, not 6, if the true saving is 10%." in text
+
+
 def test_one_run_folder_compares_its_first_and_last_finished_evaluations(store, rows, command, tmp_path):
     for step, tokens in ((0, 100), (5, 90), (10, 60), (15, 10)):
         last = store(f"run/eval/step-{step:06}", rows(RIGHT, tokens), step=step)
