@@ -85,7 +85,7 @@ class ReasoningModule(LightningModule):
         rewards = [self._checked_reward(group, ema, budget) for group in kept]
         advantage = [advantages(reward, self.loss.divide_by_std) for reward in rewards]
         learner = Learner(self, self.policy, self.loss, self.optim, self.rollout.temperature, self.ranks, self.stages)
-        entropies, metrics = learner.learn(kept, advantage, budget)
+        entropies, metrics = learner.learn(kept, advantage, budget) if kept else learner.measure(sampled[:1], budget)
         self.budget.update(sampled)
         metrics |= {"train/skipped_prompts": skipped, "train/grader_failures": self.collector.take_grader_failures()}
         metrics |= {**self.stages.take_times(), "time/step": time.perf_counter() - started}
@@ -162,6 +162,10 @@ class ReasoningModule(LightningModule):
         questions = sorted((problem.question for problem in self.data.train_problems), key=len)
         shortest = len(self.collector.encoder.encode(questions[: self.data.problems_per_prompt])) if training else None
         self.budget.fit_window(self.source.context_window, shortest)
+
+    def setup(self, stage: str) -> None:
+        """Only rank 0 has opened the run folder, and every rank must know whose checkpoints it resumes."""
+        self.run.path, self.run.id = self.ranks.gather((self.run.path, self.run.id))[0]
 
     def configure_callbacks(self) -> list[Callback]:
         return [self.budget, self.pass_ratio, self.entropy]

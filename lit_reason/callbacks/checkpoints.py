@@ -26,7 +26,7 @@ class Checkpointer(Checkpoint):
     ) -> None:
         require(every_steps >= 1, "--checkpoint.every_steps must be 1 or more")
         self.run, self.every_steps, self.best = run, every_steps, best
-        self.best_scores: dict[str, list[float]] = {}  # by rule, since a resume may change the rule
+        self.best_scores: dict[str, list[float]] = {}  # best.ckpt's, under its rule: a resume may change the rule
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if (
@@ -42,7 +42,7 @@ class Checkpointer(Checkpoint):
         accuracy, objective = (trainer.callback_metrics[f"val/{name}"].item() for name in ("accuracy", "objective"))
         score = [accuracy, objective] if self.best == "accuracy" else [objective, accuracy]
         if self.best and score > self.best_scores.get(self.best, [0.0]):  # below the floor the objective is negative
-            self.best_scores[self.best] = score
+            self.best_scores = {self.best: score}
             self._save(trainer, "best")
         self._save(trainer, "last")
 

@@ -4,6 +4,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lit_reason.errors import require
+from lit_reason.step.ranks import Ranks
+
 
 class StepClock(Callback):
     """A run validates before its first step, every `val_check_interval` steps, and after its last."""
@@ -23,6 +26,10 @@ class StepClock(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A validation that is due before the next step takes the place of Lightning's sanity check."""
         step, interval = trainer.global_step, trainer.val_check_interval
+        require(
+            len(set(Ranks().gather(step))) == 1,
+            "the ranks did not all find the same checkpoint: put --output on a file system that every node shares",
+        )
         due = step in (0, trainer.max_steps) or (isinstance(interval, int) and step % interval == 0)
         trainer.num_sanity_val_steps = float("inf") if due and step != self.validated_step else 0
 

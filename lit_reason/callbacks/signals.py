@@ -6,28 +6,40 @@ from types import FrameType
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lit_reason.errors import UserError
 from lit_reason.step.ranks import Ranks
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)  # SLURM jobs often ask for the last as a warning
 
 
 class SignalListener(Callback):
-    """Sampling is dropped at once, since it changes nothing. Updates that have begun are finished first.
-
-    Lightning's own handlers would save in the middle of a step. It puts the earlier handlers back when it ends.
-    """
+    """Sampling is dropped at once, since it changes nothing. Updates that have begun are finished first."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
 
-    def _listen(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Ours take the place of Lightning's handlers, which would save in the middle of a step and exit with 0."""
+        connector = trainer._signal_connector
+
         def handle(number: int, _: FrameType | None) -> None:
-            if self.ranks.stop_signal:
-                return
-            self.ranks.stop_signal = number
-            if trainer.strategy.launcher is not None:
-                trainer.strategy.launcher.kill(signal.SIGTERM)  # the ranks that this process started
+            if number == signal.SIGINT:
+                signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C does not wait
+            if not self.ranks.stop_signal:
+                self.ranks.stop_signal = number
+                if trainer.strategy.launcher is not None:
+                    trainer.strategy.launcher.kill(signal.SIGTERM)  # the ranks that this process started
 
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handle)
-            signal.signal(signal.SIGINT, handle)
+        def register() -> None:
+            if threading.current_thread() is threading.main_thread():  # Lightning puts these back when it ends
+                connector._original_handlers = {number: signal.signal(number, handle) for number in _STOP_SIGNALS}
 
-    on_train_start = on_validation_start = on_test_start = _listen
+        connector.register_signal_handlers = register  # type: ignore[method-assign]
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Lightning kills this process when a rank that it started fails, which would lose our message and status."""
+        started = getattr(trainer.strategy.launcher, "procs", [])
+        ranks, started[:] = list(started), []
+        if isinstance(exception, UserError):
+            for process in ranks:  # they would wait for this one
+                process.kill()

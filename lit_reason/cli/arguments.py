@@ -3,7 +3,9 @@
 import re
 from pathlib import Path
 
-from lit_reason.errors import require
+import yaml
+
+from lit_reason.errors import UserError, require
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the recipes inside the package, and a checkout has them beside it.
@@ -26,11 +28,6 @@ def prepare(argv: list[str]) -> list[str]:
     return sorted(map(_rewrite, flags), key=lambda flag: not flag.startswith("--config="))
 
 
-def value_of(name: str, flags: list[str]) -> str | None:
-    values = [flag.partition("=")[2] for flag in flags if flag.startswith(f"--{name}=")]
-    return values[-1] if values and values[-1] != "null" else None
-
-
 def _rewrite(flag: str) -> str:
     name, equals, value = flag.partition("=")
     if name in ("--config", "-c") and equals:
@@ -45,6 +42,10 @@ def _rewrite(flag: str) -> str:
 def _find_config(name: str) -> Path:
     path = Path(name).expanduser()
     if path.is_file():
+        try:  # jsonargparse would not say which file is broken
+            yaml.safe_load(path.read_bytes())
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"{path} cannot be read as YAML: correct it ({error})") from error
         return path
     shipped = recipes()
     stem = name.removesuffix(".yaml")

@@ -1,8 +1,10 @@
 """Settling Lightning's trainer flags, and refusing at start-up the ones that cannot work."""
 
+import os
 from typing import Any
 
 import torch
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lit_reason.errors import require
@@ -45,7 +47,7 @@ def settle_trainer_flags(flags: dict[str, Any], optim: OptimSettings, sampler: S
     )
     interval = flags["val_check_interval"]
     require(
-        not isinstance(interval, int | float) or (interval >= 1 and interval == int(interval)),
+        interval is None or (isinstance(interval, int | float) and interval >= 1 and interval == int(interval)),
         "--trainer.val_check_interval counts steps: set a whole number, 1 or more",
     )
     accelerator = flags["accelerator"]
@@ -57,14 +59,38 @@ def settle_trainer_flags(flags: dict[str, Any], optim: OptimSettings, sampler: S
     precision = str(flags["precision"] or ("bf16-mixed" if fast_bf16 else "32-true"))
     require(
         precision in ("32", "32-true", "bf16", "bf16-mixed"),
-        f"--trainer.precision={precision} is not supported, as small updates need float32 weights: use bf16-mixed or 32",
+        f"--trainer.precision={precision} loses small updates or gradients: use bf16-mixed or 32",
     )
     return flags | {
+        **_launched_ranks(flags),
         "accelerator": accelerator,
         "precision": "bf16-mixed" if precision.startswith("bf16") else "32-true",
         "strategy": _strategy(flags["strategy"], optim, sampler),
         "val_check_interval": int(interval) if isinstance(interval, float) else interval,
     }
+
+
+def _launched_ranks(flags: dict[str, Any]) -> dict[str, Any]:
+    """Follow torchrun or srun. Left to Lightning's defaults, each of their processes might train alone."""
+    if TorchElasticEnvironment.detect():
+        launcher, per_node = "torchrun", int(os.environ["LOCAL_WORLD_SIZE"])
+        nodes = int(os.environ["WORLD_SIZE"]) // per_node
+    elif SLURMEnvironment.detect():
+        launcher, nodes = "SLURM", int(os.environ.get("SLURM_NNODES", 1))
+        per_node = int(os.environ["SLURM_NTASKS"]) // nodes
+    else:
+        return {}
+    devices = flags["devices"]
+    if str(devices) in ("auto", "-1"):
+        devices = per_node
+    named = devices if isinstance(devices, list) else str(devices).strip(",").split(",")
+    count = str(len(named)) if isinstance(devices, list) or "," in str(devices) else str(devices)
+    require(
+        count == str(per_node) and flags["num_nodes"] in (1, nodes),
+        f"{launcher} started {per_node} process(es) on each of {nodes} node(s): start one for each device, "
+        "and leave --trainer.devices and --trainer.num_nodes out",
+    )
+    return {"devices": devices, "num_nodes": nodes}
 
 
 def _strategy(strategy: Any, optim: OptimSettings, sampler: Sampler) -> Any:

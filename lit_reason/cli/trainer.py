@@ -1,5 +1,6 @@
 """`fit`, `validate` and `test`: the LightningCLI that wires flags to objects."""
 
+import errno
 import logging
 import sys
 import tempfile
@@ -10,6 +11,7 @@ import yaml
 from jsonargparse import set_parsing_settings
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_reason.callbacks.budget import BudgetEnforcer
 from lit_reason.callbacks.checkpoints import Checkpointer
@@ -26,6 +28,7 @@ from lit_reason.cli.console import set_up_console
 from lit_reason.cli.hardware import TRAINER_DEFAULTS, settle_trainer_flags
 from lit_reason.cli.outcome import outcome_text
 from lit_reason.cli.parsing import OneLineErrors
+from lit_reason.cli.resuming import FolderChoice, find_start
 from lit_reason.cli.tracking import connect_wandb
 from lit_reason.data.datamodule import ProblemDataModule
 from lit_reason.errors import UserError, require
@@ -37,7 +40,6 @@ from lit_reason.rl.rewards import Reward
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.sampling.sampler import Sampler
 from lit_reason.settings import EvalProtocol, OptimSettings, PolicySettings, RolloutSettings
-from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.metrics_file import MetricsFile
 from lit_reason.storage.run_folder import RunFolder
 from lit_reason.strategies import CheckpointFile
@@ -116,34 +118,15 @@ class ReasoningCLI(LightningCLI):
         if self.stage != "fit":  # in an evaluation, N can only mean the evaluation's
             args = [flag.replace("--data.problems_per_prompt=", "--eval.problems_per_prompt=") for flag in args]
         self.config = parser.parse_args(args)
-        self.checkpoint, self.resumed_step = self._find_checkpoint(), 0
-        if self.checkpoint:
-            checkpoint = read_checkpoint(self.checkpoint)
-            self.resumed_step = checkpoint["global_step"]
+        self.start = find_start(self.config.ckpt_path, self._output(), training=self.stage == "fit")
+        self.checkpoint = self.start.path if self.start else None
+        if self.start:
+            # Or a requeued command's `--trainer.callbacks+=...` would add the same callback each time.
+            replaced = [name for name in ("callbacks", "logger", "plugins") if self.config.trainer[name]]
             with tempfile.TemporaryDirectory() as folder:
                 stored = Path(folder, "stored.yaml")
-                stored.write_text(yaml.safe_dump(self._inherited(yaml.safe_load(checkpoint["config"]))))
+                stored.write_text(yaml.safe_dump(self.start.inherited(self.stage == "fit", replaced)))
                 self.config = parser.parse_args([f"--config={stored}", *args])
-
-    def _find_checkpoint(self) -> Path | None:
-        name = self.config.ckpt_path
-        if name not in ("last", "best"):
-            return Path(name).expanduser() if name else None
-        path = RunFolder(self._output()).checkpoint(name)
-        return None if name == "last" and self.stage == "fit" and not path.exists() else path
-
-    def _inherited(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """Where a run took place is not passed on."""
-        trainer = stored.pop("trainer")
-        stored |= {"output": None, "ckpt_path": None}
-        if self.stage == "fit":
-            assert self.checkpoint is not None
-            hardware = ("accelerator", "devices", "num_nodes", "strategy")
-            stored["trainer"] = {name: value for name, value in trainer.items() if name not in hardware}
-            stored["output"] = (
-                str(self.checkpoint.parent.parent) if self.checkpoint.parent.name == "checkpoints" else None
-            )
-        return stored
 
     def _output(self) -> Path:
         return Path(self.config.output or f"runs/{self.command}").expanduser()
@@ -165,6 +148,8 @@ class ReasoningCLI(LightningCLI):
         self.model.check_before_loading(training=self.stage == "fit")
         if self.stage == "fit" and built.reward.uses_ema:
             built.pass_ratio.warn_if_run_is_short(flags["max_steps"])
+        if self.start and self.stage == "fit":
+            self.start.check_resumable(built.policy, built.optim)
         self.metrics_file, self.checkpoint_file = MetricsFile(self.run), CheckpointFile()
         flags |= {
             "callbacks": [*_listed(flags["callbacks"]), *self._callbacks(flags)],
@@ -174,7 +159,7 @@ class ReasoningCLI(LightningCLI):
         }
         try:
             self.trainer = Trainer(**flags)
-        except (ValueError, TypeError, Exception) as error:
+        except (ValueError, TypeError, RuntimeError, MisconfigurationException) as error:
             raise UserError(f"the --trainer flags cannot be used: {error}") from error
 
     def _callbacks(self, flags: dict[str, Any]) -> list[Callback]:
@@ -188,42 +173,37 @@ class ReasoningCLI(LightningCLI):
 
     def open_run_folder(self) -> None:
         """On rank 0: take up this run's own folder again, or claim a new one, and save the config there."""
-        for folder in RunFolder(self.run.path).candidates():
-            if self._continues(folder):
-                self.run.path = folder.path
-                self.run.rewind(self.resumed_step)
-                self.metrics_file.keep_until(self.resumed_step)
-                break
-            if folder.claim():
-                self.run.path = folder.path
-                break
+        asked_for_last = self.config.ckpt_path == "last"
+        choice = FolderChoice(self.command, self.stage == "fit", self.start, asked_for_last, self._config_text)
+        folder, kept_step = choice.choose(self.run.path)
+        self.run.path = folder.path
+        if kept_step is not None:
+            self.metrics_file.keep_until(kept_step)
+            self.run.rewind(kept_step)
         self.checkpoint_file.config = self._config_text(self.run)
-        self.run.write(self.run.config, self.checkpoint_file.config)
         self.run.mark(self.command, finished=False)
+        self.run.write(self.run.config, self.checkpoint_file.config)
         log.info(f"Run folder: {self.run.path}")
-
-    def _continues(self, folder: RunFolder) -> bool:
-        if self._resumes_in(folder):
-            return True
-        # With no checkpoint to go by, only the very same command takes up a folder that it left unfinished.
-        status = folder.status()
-        unfinished = status.get("command") == self.command and not status.get("finished")
-        wanted = self.stage != "fit" or (self.config.ckpt_path == "last" and not folder.checkpoint("last").exists())
-        return unfinished and wanted and folder.config.read_text("utf-8") == self._config_text(folder)
-
-    def _resumes_in(self, folder: RunFolder) -> bool:
-        last = folder.checkpoint("last")
-        return self.stage == "fit" and bool(self.checkpoint and last.is_file() and last.samefile(self.checkpoint))
+        if self.start and self.stage == "fit":
+            done = self.start.step >= self.trainer.max_steps
+            log.info(f"Resuming after step {self.start.step}{': raise --trainer.max_steps to train on' * done}.")
 
     def _config_text(self, folder: RunFolder) -> str:
+        """It reruns the whole run, so a resume keeps the checkpoint that the run first started from."""
         config = self.config.clone()
-        config.output = str(folder.path)
-        config.ckpt_path = str(self.checkpoint) if self.checkpoint and not self._resumes_in(folder) else None
-        return self.parser.dump(config, skip_none=False)
+        config.output, config.ckpt_path = str(folder.path), str(self.checkpoint) if self.checkpoint else None
+        if self.start and self.stage == "fit" and self.start.is_last_of(folder):
+            config.ckpt_path = self.start.config["ckpt_path"]
+        return self.parser.dump(config, skip_unset=False)
 
     def run_stage(self) -> None:
-        options = {} if self.stage == "fit" else {"verbose": False}
-        getattr(self.trainer, self.stage)(self.model, datamodule=self.datamodule, ckpt_path=self.checkpoint, **options)
+        stage, options = getattr(self.trainer, self.stage), {} if self.stage == "fit" else {"verbose": False}
+        try:
+            stage(self.model, datamodule=self.datamodule, ckpt_path=self.checkpoint, **options)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise UserError(f"cannot write to {self.run.path} ({error.strerror}): make room, and resume") from error
+            raise
 
 
 def _listed(value: Any) -> list[Any]:
@@ -236,10 +216,14 @@ def _description() -> str:
 
 def run(argv: list[str]) -> None:
     cli = ReasoningCLI(argv, stage=argv[0])
-    if cli.trainer.is_global_zero:
+    if not cli.trainer.is_global_zero:
+        cli.run_stage()
+        return
+    try:
         cli.open_run_folder()
         connect_wandb(cli.trainer, cli.run, yaml.safe_load(cli.checkpoint_file.config))
-    cli.run_stage()
-    if cli.trainer.is_global_zero:
+        cli.run_stage()
         cli.run.mark(cli.command, finished=True)
-        print(outcome_text(cli.run, trained=cli.stage == "fit"))
+    finally:
+        cli.run.release()
+    print(outcome_text(cli.run, trained=cli.stage == "fit"))

@@ -42,7 +42,12 @@ def load_model(
     require(not missing, f"{source.base} lacks weights such as {missing[:1]}: save the whole causal language model")
     model.generation_config = GenerationConfig()  # its top-k and penalties must not reach our samples
     if source.adapter and not settings.lora_rank:
-        model = PeftModel.from_pretrained(model.float(), source.adapter).merge_and_unload().requires_grad_(True)
+        PeftModel.from_pretrained(model, source.adapter, torch_device="cpu")  # `place` merges it
+        del model.peft_config
+        model.requires_grad_(True)
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):  # in eval mode bitsandbytes would repack it for inference only
+            layer.support_avx512bf16_for_cpu = False
     return model
 
 
@@ -77,13 +82,18 @@ def checkpoint_activations(model: PreTrainedModel) -> None:
         layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
 
-def place(root: nn.Module, model: PreTrainedModel, dtype: torch.dtype, mesh: DeviceMesh | None) -> None:
+def place(root: nn.Module, model: PreTrainedModel, dtype: torch.dtype, mesh: DeviceMesh | None, merge: bool) -> None:
     """Give trained weights float32 and frozen ones `dtype`. With a mesh, shard each layer before widening the next.
 
-    Buffers keep their type, so rotary frequencies stay float32.
+    `merge` adds a starting adapter into the weights on the way. Buffers keep their type, so rotary frequencies stay
+    float32.
     """
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for unit in [*decoder_layers(model), root]:
+        for name, layer in list(unit.named_modules()):
+            if merge and isinstance(layer, LoraLayer):
+                layer.float().merge()
+                unit.set_submodule(name, layer.get_base_layer())
         for parameter in unit.parameters():
             if type(parameter) is nn.Parameter:  # neither 4-bit nor already sharded
                 parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)

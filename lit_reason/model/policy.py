@@ -68,13 +68,13 @@ class Policy(nn.Module):
         if settings.activation_checkpointing:
             loading.checkpoint_activations(model)
         self.scorer = Scorer(model, dtype)
-        loading.place(self.scorer, model, dtype, mesh)
+        loading.place(self.scorer, model, dtype, mesh, merge=not settings.lora_rank)
         self.frozen_copy = None
         if reference and not settings.lora_rank:
             start = loading.load_model(source, settings, dtype, device).requires_grad_(False)
             self.frozen_copy = Scorer(start, dtype)
             # Unsharded, the policy adds its residuals in float32, and only the same types give a KL of exactly 0.
-            loading.place(self.frozen_copy, start, torch.float32 if mesh is None else dtype, mesh)
+            loading.place(self.frozen_copy, start, torch.float32 if mesh is None else dtype, mesh, merge=True)
         self.to(device)
 
     @property

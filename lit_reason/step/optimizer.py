@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lit_reason.errors import require
 from lit_reason.model.policy import Policy
 from lit_reason.model.shards import for_saving, laid_out_like
 from lit_reason.settings import OptimSettings
@@ -38,10 +37,6 @@ def optimizer_state(optimizer: Optimizer, policy: Policy) -> dict[str, dict[str,
 
 def load_optimizer_state(optimizer: Optimizer, policy: Policy, saved: dict[str, dict[str, Any]]) -> None:
     for name, parameter in policy.trained_parameters().items():
-        require(
-            not saved[name] or ("exp_avg" in saved[name]) == isinstance(optimizer, torch.optim.AdamW),
-            "the checkpoint was made by another optimiser: set --optim.eight_bit as it was in that run",
-        )
         optimizer.state[parameter] = {
             key: laid_out_like(value, parameter).to(parameter.device) if torch.is_tensor(value) else value
             for key, value in saved[name].items()

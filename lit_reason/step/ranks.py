@@ -43,7 +43,7 @@ class Ranks:
         except _Cancelled:
             share = []
         shares, signals = zip(*self.gather((share, self.stop_signal)), strict=True)
-        if number := max(signals):
+        if number := next(filter(None, signals), 0):
             raise CleanStop(f"received {signal.Signals(number).name}", status=128 + number)
         return [shares[i % self.size][i // self.size] for i in range(len(items))]
 

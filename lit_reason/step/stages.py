@@ -1,5 +1,6 @@
 """The stages of a step: each is shown, timed, and named when memory runs out."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -9,9 +10,10 @@ import torch
 
 from lit_reason.errors import UserError
 
+_EXHAUSTED = re.compile("allocate memory|out of memory|ALLOC_FAILED")  # from the CPU, CUDA and cuBLAS
 _CURES = {
     "load": "use --config lora, qlora or fsdp",
-    "sync": "set --sampler.merge=false",
+    "sync": "set --sampler.merge=false, which needs --trainer.strategy=auto or ddp",
     "sample": "lower --sampler.kv_gib or --sampler.max_rollouts",
     "score": "lower --optim.micro_batch_tokens",
     "learn": "lower --optim.micro_batch_tokens or --budget.tokens, and keep --policy.activation_checkpointing on",
@@ -31,7 +33,7 @@ class Stages:
         try:
             yield
         except (MemoryError, RuntimeError) as error:
-            exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
+            exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or _EXHAUSTED.search(str(error))
             if exhausted and name in _CURES:
                 raise UserError(f"out of memory in the {name} stage: {_CURES[name]}") from error
             raise

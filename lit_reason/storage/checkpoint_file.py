@@ -1,6 +1,5 @@
 """The checkpoint format: one file of whole tensors, the same from any strategy and world size."""
 
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +21,13 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Tensors are mapped, not read, so each rank pays only for its own shards. No code in the file can run."""
+    """Tensors are mapped, not read, so each rank pays only for its own shards. Nothing but plain data is unpickled."""
     require(path.is_file(), f"there is no checkpoint at {path}: give a .ckpt file from a run's checkpoints folder")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (OSError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError) as error:
+    except PermissionError as error:
+        raise UserError(f"cannot read {path} ({error.strerror}): check its permissions") from error
+    except Exception as error:  # a damaged archive can raise almost anything
         raise UserError(
             f"{path} is truncated, damaged or not a checkpoint: copy it again, or use the run's other checkpoint"
         ) from error

@@ -25,5 +25,5 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(
-            f"cannot write {path} ({error.strerror}); the earlier one is untouched: make room, or choose another --output"
+            f"cannot write {path} ({error.strerror}); the earlier one is untouched: make room, or change --output"
         ) from error

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
+from lit_reason.errors import UserError
 from lit_reason.storage.run_folder import RunFolder
 
 
@@ -28,10 +29,16 @@ class MetricsFile(Logger):
 
     def keep_until(self, step: int) -> None:
         """Go on from the saved rows, without those of the steps that a resumed run will take again."""
-        if self.run.metrics.is_file():
+        if not self.run.metrics.is_file():
+            return
+        try:
             with self.run.metrics.open(newline="", encoding="utf-8-sig") as file:
                 self._rows = {int(row["step"]): row for row in csv.DictReader(file) if int(row["step"]) <= step}
-            self._unsaved = True
+            if any(None in row for row in self._rows.values()):
+                raise ValueError("a row is longer than the header")
+        except (KeyError, TypeError, ValueError, csv.Error) as error:
+            raise UserError(f"{self.run.metrics} is damaged: restore it, or move it away and resume") from error
+        self._unsaved = True
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:

@@ -1,9 +1,13 @@
 """Where a run keeps its files. A new run never takes an old one's folder."""
 
+import fcntl
 import itertools
 import json
+import os
 import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +15,8 @@ from lit_reason.errors import UserError, require
 from lit_reason.storage.files import replacing
 
 FORMAT_VERSION = 1
+
+_lock = ExitStack()  # a process holds one folder at a time
 
 
 class RunFolder:
@@ -58,10 +64,30 @@ class RunFolder:
         status = {"version": FORMAT_VERSION, "id": self.id, "command": command, "finished": finished}
         self.write(self.path / "run.json", json.dumps(status, indent=2) + "\n")
 
-    def candidates(self) -> "itertools.chain[RunFolder]":
+    def candidates(self) -> Iterator["RunFolder"]:
         """This folder, and then its numbered neighbours."""
         path = self.path if self.path.name not in ("", "..") else self.path.resolve() / "run"
         return itertools.chain([self], (RunFolder(path.with_name(f"{path.name}-{n}")) for n in itertools.count(2)))
+
+    def hold(self) -> bool:
+        """Lock the folder until `release` or the end of the process. False if a living run has it."""
+        self.release()
+        if self.path.is_file():
+            return True  # `claim` passes over it
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise self._unusable(error) from error
+        _lock.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)  # some network file systems have no locks
+        return True
+
+    def release(self) -> None:
+        _lock.close()
 
     def claim(self) -> bool:
         """Take the folder if it holds nothing. Of two runs that try at once, one fails."""
@@ -73,10 +99,13 @@ class RunFolder:
         except OSError as error:
             if self.config.is_file():
                 return False
-            raise UserError(
-                f"cannot make the folder {self.path} ({error.strerror}): choose another --output"
-            ) from error
+            raise self._unusable(error) from error
         return True
+
+    def is_unfinished(self, command: str) -> bool:
+        if status := self.status():
+            return status.get("command") == command and not status.get("finished")
+        return self.config.is_file() and not self.config.stat().st_size  # killed just after its claim
 
     def rewind(self, step: int) -> None:
         """Take the run up again at a step, and remove what came after it: the run will make that anew."""
@@ -85,6 +114,15 @@ class RunFolder:
             number = path.stem.removeprefix("step-")
             if number.isdigit() and int(number) > step:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for draft in self.path.glob("checkpoints/*.ckpt.partial"):
+            draft.unlink()
+
+    def remove_evaluation(self, step: int) -> None:
+        if self.evaluation(step).is_dir():
+            shutil.rmtree(self.evaluation(step))
+
+    def _unusable(self, error: OSError) -> UserError:
+        return UserError(f"cannot make the folder {self.path} ({error.strerror}): choose another --output")
 
 
 def _belongs_to_a_run(path: Path) -> bool:

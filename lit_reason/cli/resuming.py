@@ -1,0 +1,101 @@
+"""Which checkpoint a command starts from, what it inherits from it, and which run folder it writes to."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lit_reason.errors import require
+from lit_reason.settings import OptimSettings, PolicySettings
+from lit_reason.storage.checkpoint_file import read_checkpoint
+from lit_reason.storage.run_folder import RunFolder
+
+_MACHINE_FLAGS = ("accelerator", "devices", "num_nodes")
+
+
+@dataclass(frozen=True)
+class Start:
+    """What the command line needs to know of the checkpoint that it starts from."""
+
+    path: Path
+    step: int
+    validated: bool  # the step's validation, if it had one, was finished
+    config: dict[str, Any]
+
+    def inherited(self, training: bool, replaced: Collection[str]) -> dict[str, Any]:
+        """Its run's settings, but for the machines, and for the `replaced` ones of Lightning's flags."""
+        config = self.config | {"output": None, "ckpt_path": None}
+        trainer = config.pop("trainer")
+        if training:
+            config["trainer"] = {name: v for name, v in trainer.items() if name not in (*_MACHINE_FLAGS, *replaced)}
+            config["output"] = str(self.path.parent.parent) if self.path.parent.name == "checkpoints" else None
+        return config
+
+    def check_resumable(self, policy: PolicySettings, optim: OptimSettings) -> None:
+        """Refuse the flags that the saved tensors cannot follow, before any file of the run is touched."""
+        for name in ("lora_rank", "lora_targets"):
+            require(
+                getattr(policy, name) == self.config["policy"][name],
+                f"--policy.{name} cannot change in a resume: use the --policy flags of its own run, or export it first",
+            )
+        require(
+            optim.eight_bit == self.config["optim"]["eight_bit"],
+            "the checkpoint was made by another optimiser: set --optim.eight_bit as it was in that run",
+        )
+
+    def is_last_of(self, folder: RunFolder) -> bool:
+        return folder.checkpoint("last").is_file() and folder.checkpoint("last").samefile(self.path)
+
+
+def find_start(ckpt_path: str | None, output: Path, training: bool) -> Start | None:
+    if not ckpt_path:
+        return None
+    path = RunFolder(output).checkpoint(ckpt_path) if ckpt_path in ("last", "best") else Path(ckpt_path).expanduser()
+    if ckpt_path == "last" and training and not path.exists():
+        return None
+    checkpoint = read_checkpoint(path)
+    step = checkpoint["global_step"]
+    validated = checkpoint["callbacks"]["StepClock"]["validated_step"] == step
+    return Start(path, step, validated, yaml.safe_load(checkpoint["config"]))
+
+
+@dataclass(frozen=True)
+class FolderChoice:
+    """Finds a command's folder. `config_for` gives the config.yaml that the command would write into one."""
+
+    command: str
+    training: bool
+    start: Start | None
+    asked_for_last: bool
+    config_for: Callable[[RunFolder], str]
+
+    def choose(self, output: Path) -> tuple[RunFolder, int | None]:
+        """The folder, now held by this process, and the last step to keep in it; None if it is new."""
+        candidates = RunFolder(output).candidates()
+        while True:
+            folder = next(candidates)
+            resumes = self.training and self.start is not None and self.start.is_last_of(folder)
+            restarts = self.training and self.start is None and self.asked_for_last
+            if not folder.hold():
+                # A requeued job must find its folder again, so it never moves to a numbered one.
+                require(not (resumes or restarts), f"{folder.path} is in use: end that run, or choose another --output")
+            elif folder.claim():
+                return folder, None
+            elif resumes:
+                assert self.start is not None
+                if not (self.start.validated or self._same_config(folder)):
+                    folder.remove_evaluation(self.start.step)
+                return folder, self.start.step
+            elif restarts:
+                require(
+                    folder.is_unfinished(self.command) and not folder.checkpoint("best").exists(),
+                    f"{folder.path} holds other work and no last.ckpt to resume from: choose another --output",
+                )
+                return folder, 0 if self._same_config(folder) else -1
+            elif not self.training and self._same_config(folder) and folder.is_unfinished(self.command):
+                return folder, self.start.step if self.start else 0
+
+    def _same_config(self, folder: RunFolder) -> bool:
+        return folder.config.is_file() and folder.config.read_bytes() == self.config_for(folder).encode()

@@ -1,0 +1,35 @@
+import pytest
+
+from lit_reason.cli.arguments import prepare, recipes
+from lit_reason.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("given", "prepared"),
+    [
+        (["--optim.lr", "1e-3", "--reward.wrong", "-1"], ["--optim.lr=1e-3", "--reward.wrong=-1"]),
+        (["--rollout.group_size=4.0", "--reward.beta=None"], ["--rollout.group_size=4", "--reward.beta=null"]),
+        (["--output=1.0", "--prompt.instruction", "a = b"], ["--output=1.0", "--prompt.instruction=a = b"]),
+        (["--print_config", "--output", "x", "-h"], ["--print_config", "--output=x", "-h"]),
+    ],
+)
+def test_flags_are_written_one_way(given, prepared):
+    assert prepare(given) == prepared
+
+
+def test_config_files_come_first_and_in_their_order():
+    lora, bcr = recipes()["lora"], recipes()["bcr"]
+    flags = prepare(["--optim.lr=1", "--config", "lora", "-c", "bcr.yaml"])
+    assert flags == [f"--config={lora}", f"--config={bcr}", "--optim.lr=1"]
+
+
+def test_a_file_wins_over_a_recipe_but_a_folder_does_not(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bcr.yaml").touch()
+    (tmp_path / "lora").mkdir()
+    assert prepare(["--config=bcr.yaml", "--config=lora"]) == ["--config=bcr.yaml", f"--config={recipes()['lora']}"]
+
+
+def test_an_unknown_recipe_lists_the_known_ones():
+    with pytest.raises(UserError, match=r"neither a file nor a recipe: choose from .*qlora"):
+        prepare(["--config=qlura"])

@@ -1,0 +1,88 @@
+import fcntl
+import os
+
+import pytest
+
+from lit_reason.cli.resuming import FolderChoice
+from lit_reason.errors import UserError
+from lit_reason.storage.run_folder import RunFolder
+
+
+@pytest.fixture
+def run(tmp_path):
+    run = RunFolder(tmp_path / "run")
+    run.path.mkdir()
+    yield run
+    run.release()
+
+
+def choose(run, command="fit", last=False, config="same"):
+    folder, kept_step = FolderChoice(command, command == "fit", None, last, lambda _: config).choose(run.path)
+    return folder.path.name, kept_step
+
+
+def leave(run, command, finished):
+    run.config.write_text("same")
+    run.mark(command, finished)
+
+
+def test_a_schedulers_log_does_not_make_a_folder_taken(run):
+    (run.path / "slurm-1.out").touch()
+    assert [choose(run) for _ in range(3)] == [("run", None), ("run-2", None), ("run-3", None)]
+
+
+def test_a_file_is_passed_over_and_a_folder_below_one_is_refused(run):
+    (run.path / "file").touch()
+    assert choose(RunFolder(run.path / "file")) == ("file-2", None)
+    with pytest.raises(UserError, match="cannot make the folder"):
+        choose(RunFolder(run.path / "file" / "run"))
+
+
+def test_a_requeued_job_with_no_checkpoint_keeps_its_folder(run):
+    run.claim()
+    assert choose(run, last=True) == ("run", -1)
+    leave(run, "fit", finished=False)
+    assert choose(run, last=True) == ("run", 0)
+    assert choose(run, last=True, config="other") == ("run", -1)
+    assert choose(run) == ("run-2", None)
+
+
+@pytest.mark.parametrize(("command", "finished"), [("fit", True), ("validate", False)])
+def test_a_requeued_job_does_not_take_other_work(run, command, finished):
+    leave(run, command, finished)
+    with pytest.raises(UserError, match="holds other work"):
+        choose(run, last=True)
+
+
+def test_only_the_same_evaluation_goes_on_in_an_unfinished_folder(run):
+    leave(run, "validate", finished=False)
+    assert choose(run, "validate") == ("run", 0)
+    assert choose(run, "validate", config="other") == ("run-2", None)
+
+
+def test_a_living_runs_folder_is_not_shared(run):
+    leave(run, "validate", finished=False)
+    other = os.open(run.path, os.O_RDONLY)
+    fcntl.flock(other, fcntl.LOCK_EX)
+    assert choose(run, "validate") == ("run-2", None)
+    with pytest.raises(UserError, match="is in use"):
+        choose(run, last=True)
+    os.close(other)
+
+
+def test_rewinding_removes_only_later_steps_and_drafts(run):
+    for step in (2, 3):
+        run.write(run.rollouts(step), "")
+        run.evaluation(step).mkdir(parents=True)
+    for name in ("last.ckpt", "best.ckpt.partial"):
+        run.write(run.path / "checkpoints" / name, "")
+    run.rewind(2)
+    assert {path.name for path in run.path.glob("*/*")} == {"step-000002", "step-000002.jsonl", "last.ckpt"}
+
+
+@pytest.mark.parametrize(("text", "message"), [('{"version": 2}', "upgrade lit-reason"), ('{"ver', "is damaged")])
+def test_a_later_or_damaged_status_is_refused_but_does_not_stop_a_new_run(run, text, message):
+    (run.path / "run.json").write_text(text)
+    with pytest.raises(UserError, match=message):
+        run.status()
+    assert choose(run) == ("run-2", None)
