@@ -8,9 +8,12 @@ from lit_reason.terminal import one_line
 
 # name: (module with `run(argv)`, summary)
 COMMANDS = {
+    "check": ("check", "find what would go wrong in `fit`, before a long run"),
     "fit": ("trainer", "train a model"),
     "validate": ("trainer", "evaluate a model, adapter or checkpoint on --data.val"),
     "test": ("trainer", "the same on --data.test"),
+    "scale": ("scale", "measure accuracy and tokens against N and the budget"),
+    "export": ("export", "write a Hugging Face model or a PEFT adapter"),
     "inspect": ("inspect", "show problems as they were read"),
     "grade": ("grade", "score saved responses"),
     "compare": ("compare", "give a verdict on two evaluations"),
@@ -34,3 +37,6 @@ def main(argv: list[str] | None = None) -> None:
     except CleanStop as stop:
         print(f"stopped: {stop}", file=sys.stderr)
         sys.exit(stop.status)
+    except KeyboardInterrupt:
+        print("stopped: interrupted", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,62 @@
+"""`lit-reason export`."""
+
+import math
+import sys
+from pathlib import Path
+from typing import Literal
+
+from lit_reason.cli.parsing import call_with_flags
+from lit_reason.errors import require
+from lit_reason.storage.run_folder import RunFolder
+from lit_reason.terminal import printable
+
+
+def export(
+    source: str,
+    *,
+    output: str,
+    adapter: bool = False,
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    tolerance: float = 0.05,
+    base: str | None = None,
+) -> None:
+    """Write a Hugging Face folder with tokenizer, prompt format, sampling settings and a model card.
+
+    The folder is loaded again, and kept only if its log-probs are the trained policy's.
+
+    Args:
+        source: A checkpoint, or a run folder for its last one.
+        output: The folder to make. It must be new or empty.
+        adapter: Write the LoRA adapter alone, for PEFT, and not a merged model.
+        dtype: The type of the stored weights. A 16-bit type halves the size, and may round a small change away.
+        tolerance: The largest mean log-prob gap, in nats. It must also be under a quarter of the trained change.
+        base: Where the run's starting model is now, if it has moved.
+    """
+    require(0 <= tolerance < math.inf, "--tolerance must be a number of nats, 0 or more")
+    path, folder = Path(source).expanduser(), Path(output).expanduser().resolve()
+    checkpoint = RunFolder(path).checkpoint("last") if path.is_dir() else path
+    require(
+        checkpoint.is_file(), f"there is no checkpoint at {checkpoint}: give a run folder of `fit`, or a .ckpt file"
+    )
+    require(
+        output and (not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))),
+        f"{folder} already exists, and is never overwritten: choose another --output",
+    )
+    if str(Path.cwd()) not in sys.path:  # a user's own prompt format is found as in `fit`
+        sys.path.append(str(Path.cwd()))
+
+    import transformers
+
+    from lit_reason.export.exporter import export_model
+    from lit_reason.export.trained import read_trained
+
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    trained = read_trained(checkpoint, base)
+    fidelity = export_model(trained, folder, adapter=adapter, dtype=dtype, tolerance=tolerance)
+    kind = "an adapter" if adapter else "a merged model"
+    print(*fidelity.lines(), printable(f"Saved step {trained.step} as {kind} in {output}"), sep="\n")
+
+
+def run(argv: list[str]) -> None:
+    call_with_flags(export, argv)

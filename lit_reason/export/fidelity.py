@@ -1,0 +1,123 @@
+"""How close an export, loaded as its users will load it, is to the trained policy."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from peft import PeftConfig, PeftModel
+from torch import Tensor
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from lit_reason.errors import require
+from lit_reason.export.trained import Trained
+from lit_reason.model.policy import Policy
+from lit_reason.records import Rollout
+from lit_reason.rl.micro_batches import Lesson, pack
+
+MOST_OF_THE_CHANGE = 0.25
+_FLOAT32_NOISE = 1e-4  # two orders of summation differ by less
+_REPLIES, _REPLY_TOKENS = 4, 256
+_QUESTION = "A shelf holds 3 rows of 14 jars, and 9 jars are sold. How many are left?"
+_REPLY = (
+    "### Problem 1\nThe shelf starts with 3 * 14 = 42 jars. After 9 are sold, 42 - 9 = 33 are left. Wait, let me "
+    "check that: 33 + 9 = 42, as it should be.\nAnswer 1: \\boxed{33}"
+)
+
+Probe = tuple[list[int], list[int]]  # a prompt's tokens and a reply's
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """Mean distances between log-probs of the same tokens, in nats. All are computed in float32."""
+
+    tokens: int
+    change: float  # from the starting model to the trained policy
+    gap: float  # from the trained policy to the export
+    other_gaps: dict[str, float]  # the same, for other ways in which people load it
+    tolerance: float
+
+    def fault(self, gap: float) -> str | None:
+        """A small gap is not enough: when training moved the model little, the untrained one would pass."""
+        if not gap <= self.tolerance:
+            return f"is past the tolerance of {self.tolerance:g}"
+        if gap > max(MOST_OF_THE_CHANGE * self.change, _FLOAT32_NOISE):
+            return f"is more than {MOST_OF_THE_CHANGE:.0%} of the trained change, so rounding hides what was learned"
+        return None
+
+    def lines(self) -> list[str]:
+        lines = [
+            f"Log-prob gap to the trained policy: {self.gap:.2g} nats a token, over {self.tokens} tokens.",
+            f"Training changed these log-probs by {self.change:.2g}.",
+        ]
+        for way, gap in self.other_gaps.items():
+            fault = self.fault(gap)
+            lines.append(f"{way}, the gap is {gap:.2g}" + (f". Avoid that: it {fault}." if fault else "."))
+        return lines
+
+
+def probes(trained: Trained) -> list[Probe]:
+    """A fixed reply, and a few of the model's own where this step was evaluated."""
+    rows = [row for rows in trained.after.sets.values() for row in rows] if trained.after else []
+    own = [(row.question, row.response) for row in rows if row.response and row.position == row.sample == 0]
+    found = []
+    for question, reply in [(_QUESTION, _REPLY), *own[:_REPLIES]]:
+        prompt = trained.encoder.encode([question])
+        room = max(min(_REPLY_TOKENS, trained.source.context_window - len(prompt)), 0)
+        found.append((prompt, trained.source.tokenizer.encode(reply, add_special_tokens=False)[:room]))
+    found = [probe for probe in found if probe[1]]
+    require(found, "the prompt format leaves no room in the context window, so the export cannot be checked")
+    return found
+
+
+@torch.no_grad()
+def policy_logprobs(policy: Policy, texts: list[Probe]) -> Tensor:
+    """Through the trainer's own forward pass."""
+    lessons = [
+        Lesson(None, np.array(prompt), Rollout(np.array(reply), np.zeros(len(reply)), False), 0.0, 0.0)
+        for prompt, reply in texts
+    ]
+    return torch.cat([policy(pack([lesson], policy.device), 1.0)[0] for lesson in lessons])
+
+
+def reloaded_logprobs(folder: Path, texts: list[Probe], adapter: bool, nf4: bool) -> tuple[Tensor, dict[str, Tensor]]:
+    """Through plain transformers and PEFT: as the export is meant to be loaded, and in the other likely ways."""
+    if adapter:
+        as_trained = _plain_logprobs(_with_adapter(folder, nf4), texts)
+        others = {"On the unquantised base": _plain_logprobs(_with_adapter(folder, False), texts)} if nf4 else {}
+        return as_trained, others
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
+    stored_in_float32 = model.dtype == torch.float32
+    if not stored_in_float32:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    as_stored = _plain_logprobs(model, texts)
+    if not stored_in_float32:
+        return as_stored, {}
+    for parameter in model.parameters():  # most servers do this to a float32 model without being asked
+        parameter.data = parameter.data.bfloat16().float()
+    return as_stored, {"With its weights rounded to bfloat16": _plain_logprobs(model, texts)}
+
+
+def distance(first: Tensor, second: Tensor) -> float:
+    return (first - second).abs().mean().item()
+
+
+def _with_adapter(folder: Path, nf4: bool) -> PeftModel:
+    options: dict[str, Any] = {"dtype": torch.float32, "device_map": {"": "cpu"}}
+    if nf4:
+        options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    base = AutoModelForCausalLM.from_pretrained(PeftConfig.from_pretrained(folder).base_model_name_or_path, **options)
+    for layer in base.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):  # that kernel computes in bfloat16
+            layer.support_avx512bf16_for_cpu = False
+    return PeftModel.from_pretrained(base, folder, torch_device="cpu").eval()
+
+
+@torch.no_grad()
+def _plain_logprobs(model: Any, texts: list[Probe]) -> Tensor:
+    parts = []
+    for prompt, reply in texts:
+        logits = model(input_ids=torch.tensor([prompt + reply[:-1]]), use_cache=False).logits[0, -len(reply) :]
+        parts.append(logits.log_softmax(-1)[range(len(reply)), reply])
+    return torch.cat(parts)

@@ -1,0 +1,70 @@
+"""The export's README: where the model came from, how to prompt it, and only figures that were measured."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lit_reason.analysis.comparison import compare, comparison_text
+from lit_reason.analysis.metrics import summary_text
+from lit_reason.analysis.verdict import DEFAULT_MARGIN
+from lit_reason.analysis.wording import counted, describe_protocol
+from lit_reason.errors import UserError
+from lit_reason.export.fidelity import Fidelity
+from lit_reason.export.trained import Trained
+from lit_reason.export.writing import SETTINGS_FILE
+from lit_reason.terminal import printable
+
+
+def model_card(trained: Trained, fidelity: Fidelity, adapter: bool, dtype: str) -> str:
+    header: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "pipeline_tag": "text-generation"}
+    header |= {} if Path(trained.source.base).is_dir() else {"base_model": trained.source.base}
+    kind = "A LoRA adapter" if adapter else "A whole model"
+    quantised = "Load its base in NF4." if adapter else "Its weights are the dequantised ones, with the adapter added."
+    sections = [
+        f"---\n{yaml.safe_dump(header | {'tags': ['lit-reason']})}---",
+        "# A reasoning model trained with lit-reason",
+        f"{kind} in {dtype}, after {counted(trained.step, 'step')} of reinforcement learning."
+        + f" It was trained on a base in 4 bits. {quantised}" * trained.settings.nf4,
+        "## Results",
+        *_results(trained),
+        "## Prompt",
+        "It was trained on prompts of this form. `generation_config.json` holds its sampling settings and stop tokens.",
+        _as_text(trained.encoder.render(["YOUR PROBLEM"])),
+        "To measure it on your own problems, with this folder as MODEL:",
+        _as_text(f"lit-reason validate --config MODEL/{SETTINGS_FILE} --policy.name=MODEL --data.val=FILE"),
+        "## Training",
+        _as_text(yaml.safe_dump(_method(trained.config), sort_keys=False)),
+        "## Export check",
+        " ".join(fidelity.lines()),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _results(trained: Trained) -> list[str]:
+    before, after = trained.before, trained.after
+    if after is None:
+        return ["No evaluation of this step was found, so nothing is claimed for its accuracy or its tokens."]
+    parts = [f"The run's own validation of the trained policy: {describe_protocol(after.settings)}."]
+    if trained.checkpoint.stem == "best":
+        parts.append("This step was chosen as the best on these same problems, so the figures flatter it.")
+    if before is None or not trained.step:
+        return [*parts, _as_text(summary_text(after))]
+    try:
+        text = comparison_text(compare(before, after, DEFAULT_MARGIN), None, 0)
+    except UserError:  # the run was resumed with other validation problems
+        text = summary_text(after)
+    return [*parts, _as_text(text.replace(f"{after.folder.parents[1]}/", ""))]
+
+
+def _method(config: dict[str, Any]) -> dict[str, Any]:
+    data = {name: config["data"][name] for name in ("train", "problems_per_prompt", "prompts_per_step")}
+    groups = ("budget", "rollout", "reward", "pass_ratio", "loss", "optim", "seed_everything")
+    return {"policy": config["policy"], "data": data, **{name: config[name] for name in groups}}
+
+
+def _as_text(text: str) -> str:
+    """A code block that nothing inside it can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{printable(text).rstrip()}\n{fence}"

@@ -1,0 +1,67 @@
+"""What a checkpoint says of its run, read before any weights are loaded."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
+from torch import Tensor
+
+from lit_reason.analysis.evaluation import Evaluation, read_evaluation
+from lit_reason.errors import UserError
+from lit_reason.grading.prompt_format import PromptEncoder, PromptFormat
+from lit_reason.model.source import ModelSource, read_source
+from lit_reason.settings import PolicySettings
+from lit_reason.storage.checkpoint_file import read_checkpoint
+from lit_reason.storage.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Trained:
+    checkpoint: Path
+    step: int
+    config: dict[str, Any]
+    weights: dict[str, Tensor]  # only the trained ones
+    settings: PolicySettings
+    source: ModelSource
+    encoder: PromptEncoder
+    before: Evaluation | None  # of step 0, if the checkpoint still lies in its run folder
+    after: Evaluation | None  # of this step
+
+
+def read_trained(path: Path, base: str | None) -> Trained:
+    """`base` says where the starting model is now, if it has moved."""
+    checkpoint = read_checkpoint(path)
+    config, step = yaml.safe_load(checkpoint["config"]), checkpoint["global_step"]
+    name = config["policy"]["name"]
+    settings = PolicySettings(**config["policy"] | {"name": base or name, "activation_checkpointing": False})
+    try:
+        source = read_source(base or name)
+    except UserError as error:
+        raise UserError(str(error).replace("--policy.name", "--base")) from error
+    encoder = PromptEncoder(_prompt_format(config["prompt"]), source.tokenizer, source.stop_ids)
+    before, after = (_evaluation(path, name, number) for number in (0, step))
+    return Trained(path, step, config, checkpoint["state_dict"], settings, source, encoder, before, after)
+
+
+def _prompt_format(stored: dict[str, Any]) -> PromptFormat:
+    set_parsing_settings(subclasses_enabled=[PromptFormat])
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_subclass_arguments(PromptFormat, "prompt")
+    try:
+        return parser.instantiate(parser.parse_object({"prompt": stored})).prompt
+    except ArgumentError as error:
+        raise UserError(
+            f"cannot build the run's prompt format {stored.get('class_path')}: export from a folder where it can be "
+            f"imported ({error})"
+        ) from error
+
+
+def _evaluation(checkpoint: Path, policy: str, step: int) -> Evaluation | None:
+    if checkpoint.resolve().parent.name == "checkpoints":
+        with suppress(UserError):  # the step was not evaluated, or not to the end
+            evaluation = read_evaluation(RunFolder(checkpoint.resolve().parents[1]).evaluation(step))
+            return evaluation if evaluation.settings.policy == policy else None
+    return None

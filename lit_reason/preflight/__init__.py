@@ -1,0 +1,1 @@
+"""Finding out what would go wrong in a run, before it starts."""
