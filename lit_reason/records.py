@@ -96,7 +96,8 @@ class StepReport:
     sampled: list[Group]  # every group, before dynamic sampling
     kept: list[Group]  # the groups that were learned from
     rewards: list[ndarray]  # [G] for each kept group
-    entropies: dict[tuple[int, int], ndarray]  # [L] by (kept group, member), for the rollouts scored on this rank
+    # [L] by (group, member), for the rollouts scored on this rank. Groups count in `kept`, or if it is empty `sampled`.
+    entropies: dict[tuple[int, int], ndarray]
     idle: bool  # no rollout had an advantage, so nothing was learned
     metrics: dict[str, float]
 

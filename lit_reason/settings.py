@@ -1,8 +1,15 @@
 """Groups of flags that are plain values. Each docstring is that group's `--help`."""
 
+import math
 from dataclasses import dataclass
 
 from lit_reason.errors import require
+
+
+def _require_finite(group: str, settings: object) -> None:
+    """YAML reads `.inf` and `.nan` as numbers, and they would spoil the weights long after start-up."""
+    for name, value in vars(settings).items():
+        require(not isinstance(value, float) or math.isfinite(value), f"--{group}.{name} must be a finite number")
 
 
 @dataclass
@@ -26,6 +33,7 @@ class PolicySettings:
     activation_checkpointing: bool = True
 
     def __post_init__(self) -> None:
+        _require_finite("policy", self)
         require(self.name, "no model was named: set --policy.name to a Hub id or a folder")
         require(self.lora_rank >= 0, "--policy.lora_rank must be 0 (train every weight) or more")
         require(self.lora_alpha is None or self.lora_alpha > 0, "--policy.lora_alpha must be above 0")
@@ -51,6 +59,7 @@ class RolloutSettings:
     max_rounds: int = 10
 
     def __post_init__(self) -> None:
+        _require_finite("rollout", self)
         require(self.group_size >= 2, "--rollout.group_size must be 2 or more: advantages compare a group's rollouts")
         require(self.temperature > 0, "--rollout.temperature must be above 0, or a group's rollouts are all the same")
         require(0 < self.top_p <= 1, "--rollout.top_p must be above 0 and at most 1")
@@ -80,6 +89,7 @@ class OptimSettings:
     eight_bit: bool = False
 
     def __post_init__(self) -> None:
+        _require_finite("optim", self)
         for name in ("lr", "warmup_steps", "weight_decay"):
             require((getattr(self, name) or 0) >= 0, f"--optim.{name} must be 0 or more")
         for name in ("max_grad_norm", "prompts_per_update", "micro_batch_tokens"):
@@ -105,6 +115,7 @@ class EvalProtocol:
     lenient: bool = False
 
     def __post_init__(self) -> None:
+        _require_finite("eval", self)
         require(self.samples >= 1, "--eval.samples must be 1 or more")
         require(self.problems_per_prompt >= 1, "--eval.problems_per_prompt must be 1 or more")
         require(self.temperature >= 0, "--eval.temperature must be 0 (greedy) or more")

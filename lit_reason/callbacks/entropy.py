@@ -57,7 +57,7 @@ class EntropyLogger(StepWatcher):
 def _sums_and_counts(report: StepReport) -> dict[str, np.ndarray]:
     sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for (index, member), entropies in report.entropies.items():
-        group = report.kept[index]
+        group = (report.kept or report.sampled)[index]
         sums["train/entropy"] += (entropies.sum(dtype=float), len(entropies))
         for position, ((start, end), ratio) in enumerate(zip(group.spans[member], group.pass_ratios, strict=True), 1):
             pair = (entropies[start:end].sum(dtype=float), end - start)

@@ -1,6 +1,8 @@
 """The progress bar: stage, accuracy and tokens per problem. Without a terminal it prints a line a step."""
 
+import shutil
 import sys
+import time
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -21,6 +23,7 @@ class StageBar(ProgressBar):
         self._figures: list[str] = []
         self._totals = [0.0, 0.0, 0.0]  # an evaluation's rows, right answers and tokens
         self._enabled = True
+        self._drawn = 0.0
         stages.show = self._show
 
     def disable(self) -> None:
@@ -62,19 +65,27 @@ class StageBar(ProgressBar):
 
     def _open(self, name: str, total: float, done: int) -> None:
         hidden = not (self._enabled and sys.stderr.isatty())
-        bar = tqdm(desc=name, total=total, initial=done, bar_format=_LAYOUT, leave=False, miniters=0, disable=hidden)
-        bar.desc = name
+        columns, rows = shutil.get_terminal_size()  # tqdm draws nothing where a terminal reports no size
+        options = {"bar_format": _LAYOUT, "ncols": columns - 1, "nrows": rows, "leave": False, "disable": hidden}
+        bar = tqdm(desc=name, total=total, initial=done, **options)
+        bar.desc = name  # a hidden bar does not keep it
         self._bars.append(bar)
         self._figures.append("")
 
     def _show(self, stage: str) -> None:
-        if self._bars and not self._bars[-1].disable:
-            self._bars[-1].set_postfix_str(", ".join(filter(None, (stage, self._figures[-1]))), refresh=False)
-            self._bars[-1].refresh() if stage.isalpha() else self._bars[-1].update(0)  # counts change too often
+        if not self._bars or self._bars[-1].disable:
+            return
+        bar = self._bars[-1]
+        bar.set_postfix_str(", ".join(filter(None, (stage, self._figures[-1]))), refresh=False)
+        # A count changes with every token, so it is drawn at tqdm's pace. `update(0)` would spoil the time left.
+        if stage.isalpha() or time.monotonic() - self._drawn > bar.mininterval:
+            bar.refresh()
+            self._drawn = time.monotonic()
 
     def _advance(self, figures: str) -> None:
         bar, self._figures[-1] = self._bars[-1], figures
         if not bar.disable:
+            bar.set_postfix_str(figures, refresh=False)
             bar.update()
         elif self._enabled:
             bar.n += 1

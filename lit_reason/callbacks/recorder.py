@@ -58,7 +58,7 @@ def _outcomes(report: StepReport) -> dict[str, float]:
             "tokens_per_problem": tokens / sum(group.correct.size for group in groups),
             "truncated": np.mean([not rollout.stopped for group in groups for rollout in group.rollouts]),
             "well_formed": np.mean([group.well_formed for group in groups]),
-            "outside_segments": sum(group.outside_tokens.sum() for group in groups) / tokens,
+            "outside_segments": sum(group.outside_tokens.sum() for group in groups) / max(tokens, 1),
         }
     if report.rewards:
         metrics["reward"] = np.mean(report.rewards)

@@ -10,12 +10,13 @@ from tqdm import tqdm
 
 from lit_reason.terminal import printable
 
-# Lightning's advice on things that are deliberate here.
+# Libraries' advice on things that are deliberate here.
 _EXPECTED = (
     r".*module\(s\) in eval mode",
     r".*Total length of .* is zero",
     r".*Using `DistributedSampler` with the dataloaders",
     r".*`isinstance\(treespec, LeafSpec\)` is deprecated",
+    r"\s*(By default only one Jsonargparse|Changing class_path|skip_none parameter)",  # for a version that we exclude
 )
 
 
@@ -27,7 +28,8 @@ class _AboveTheBar(logging.Handler):
 
 def set_up_console() -> None:
     ours = logging.getLogger("lit_reason")
-    ours.handlers, ours.level = [_AboveTheBar()], logging.INFO
+    ours.handlers = [_AboveTheBar()]
+    ours.setLevel(logging.INFO)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     for message in _EXPECTED:

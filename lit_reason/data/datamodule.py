@@ -132,6 +132,8 @@ class ProblemDataModule(LightningDataModule):
             f"{len(self.train_problems)} training problems cannot fill a prompt of {self.problems_per_prompt}: "
             "add problems or lower --data.problems_per_prompt",
         )
+        if self.problems_per_prompt > 1 and all(problem.difficulty is None for problem in self.train_problems):
+            log.info("The problems state no difficulty, so prompts are balanced by the length of their questions.")
         trained = set(map(_wording, self.train_problems)) if self.eval_sets else set()
         for name, problems in self.eval_sets.items():
             if overlap := sum(_wording(problem) in trained for problem in problems):

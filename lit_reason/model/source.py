@@ -1,5 +1,8 @@
 """All that is known of a model before its weights are loaded, so that bad settings are refused first."""
 
+# ruff: noqa: PTH111, PTH113 (pathlib raises on a name that is too long, or an unknown ~user)
+
+import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,13 +33,20 @@ class ModelSource:
 
 def read_source(name: str) -> ModelSource:
     """Read the small files of a model or an adapter, from a folder or the Hub."""
+    name = os.path.expanduser(name)
+    require(
+        not name.endswith(".ckpt") and not os.path.isfile(Path(name, "run.json")),
+        f"{name} is a run or its checkpoint, not a model: give its .ckpt file to --ckpt_path, or export it first",
+    )
     try:
         adapter = name if find_adapter_config_file(name) else None
         base = _base_of(adapter) if adapter else name
-        config = AutoConfig.from_pretrained(base)
-        tokenizer = AutoTokenizer.from_pretrained(name if Path(name, "tokenizer_config.json").is_file() else base)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
+        # Unless told, transformers stops to ask whether it may run a model's own code.
+        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+        with_tokenizer = name if Path(name, "tokenizer_config.json").is_file() else base
+        tokenizer = AutoTokenizer.from_pretrained(with_tokenizer, trust_remote_code=False)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"cannot read the model {name!r}: set --policy.name to a Hub id or a folder ({cause})"
         ) from error
@@ -63,7 +73,8 @@ def _stop_ids(base: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenize
     """Chat models often have two, and name only one of them in the tokenizer."""
     named = getattr(config.get_text_config(), "eos_token_id", None)
     with suppress(OSError):
-        named = GenerationConfig.from_pretrained(base).eos_token_id
+        for_generation = GenerationConfig.from_pretrained(base).eos_token_id
+        named = named if for_generation is None else for_generation
     ids = frozenset([tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]) - {None}
     require(ids, f"{base} names no end token: set eos_token in its tokenizer_config.json")
     return ids

@@ -44,6 +44,7 @@ class Loss:
     def __post_init__(self) -> None:
         for name in ("kl", "clip_low", "clip_high"):
             require(getattr(self, name) >= 0, f"--loss.{name} must be 0 or more")
+        require(np.isfinite(self.kl), "--loss.kl must be a finite number")
 
     def token_weights(self, lengths: np.ndarray, budget: int) -> np.ndarray:
         """[R] the weight of one token of each rollout, given the lengths of a whole update on all ranks.

@@ -17,7 +17,7 @@ class Reward:
         format_weight: Paid when every answer is labelled and in order, and the rollout then stops.
         format_needs_accuracy: Multiply that pay by the share of right answers, so that a tidy guess earns nothing.
         alpha: The weight of DeepCompress's length reward.
-        beta: Fix beta: 1 always favours shorter answers and -1 longer ones. Null sets it from each problem's pass ratio.
+        beta: Fix beta: 1 always favours shorter answers and -1 longer ones. Null follows each problem's pass ratio.
         correct_only: Give the length reward to right answers only.
         length_when_all_correct: Give the length reward in groups with no wrong answer too.
         overlong_share: DAPO's penalty falls from 0 to -1 over this last share of the budget.
@@ -35,6 +35,8 @@ class Reward:
     length_penalty: float = 0.0
 
     def __post_init__(self) -> None:
+        for name in ("wrong", "format_weight", "alpha", "beta", "length_penalty"):
+            require(np.isfinite(getattr(self, name) or 0), f"--reward.{name} must be a finite number")
         require(self.wrong < 1, "--reward.wrong must be below 1, the outcome of a right answer")
         require(0 <= self.overlong_share <= 1, "--reward.overlong_share is a share of the budget: set it from 0 to 1")
         for name in ("format_weight", "alpha", "length_penalty"):

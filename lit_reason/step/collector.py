@@ -93,13 +93,15 @@ class Collector:
 
     def _token_spans(self, rollout: Rollout, text: str, reading: Reading) -> list[tuple[int, int]]:
         """Map each segment's characters back to the sampled tokens. Encoding the text again could give other tokens."""
-        tokens = rollout.tokens
+        tokens, counts = rollout.tokens, range(len(rollout.tokens))
 
         @functools.cache
         def edge(character: int) -> int:
-            if character in (0, len(text)):  # the stop token goes with the last segment
-                return len(tokens) if character == len(text) else 0
-            return bisect.bisect_left(range(len(tokens)), character, key=lambda n: len(self._decode(tokens[:n])))
+            if character == len(text):  # the stop token goes with the last segment
+                return len(tokens)
+            # Not by length: the first byte of a character already decodes to a placeholder for it.
+            before = text[:character]
+            return bisect.bisect_left(counts, True, key=lambda count: self._decode(tokens[:count]).startswith(before))
 
         return [(edge(span[0]) if span[0] else 0, edge(span[1])) if span else (0, 0) for span in reading.spans]
 

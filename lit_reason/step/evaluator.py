@@ -1,13 +1,16 @@
 """One evaluation: sampling what is not yet saved, and storing a row for each problem and sample."""
 
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lit_reason.analysis.evaluation import EvalSettings, EvaluationWriter, read_evaluation
+from lit_reason.analysis.evaluation import EvalSettings, Evaluation, EvaluationWriter, read_evaluation
 from lit_reason.analysis.metrics import headline, write_summary
 from lit_reason.records import EvalPrompt, EvalSample, Group
 from lit_reason.sampling.sampler import Sampling
 from lit_reason.step.collector import Collector
+
+log = logging.getLogger(__name__)
 
 
 class Evaluator:
@@ -26,13 +29,11 @@ class Evaluator:
         self.writer = EvaluationWriter(folder, settings) if collector.ranks.rank == 0 else None
         done = {name: self.writer.done(name) for name in settings.sets} if self.writer else {}
         self.done = collector.ranks.gather(done)[0]
-        self.too_long = 0  # prompts that left no room for a reply
 
     def evaluate(self, prompts: Sequence[EvalPrompt]) -> list[EvalSample]:
         todo = [prompt for prompt in prompts if prompt.index not in self.done[prompt.set_name]]
         samples, lenient = self.settings.samples, self.settings.lenient
         groups = self.collector.collect([p.prompt for p in todo], samples, self.limit_for, self.sampling, lenient)
-        self.too_long += sum(group is None for group in groups)
         new_rows = []
         for prompt, group in zip(todo, groups, strict=True):
             rows = [_row(prompt, group, k, n) for k in range(samples) for n in range(len(prompt.problem_indices))]
@@ -45,12 +46,24 @@ class Evaluator:
         metrics = {}
         if self.writer:
             write_summary(self.folder)
-            metrics = headline(read_evaluation(self.folder))
+            evaluation = read_evaluation(self.folder)
+            skipped = _skipped_prompts(evaluation)
+            metrics = headline(evaluation) | {"skipped_prompts": skipped}
+            if skipped:
+                log.warning(
+                    f"{skipped} of the evaluation's prompts left no room for a reply in the model's context window, "
+                    "and their problems count as wrong."
+                )
         return self.collector.ranks.gather(metrics)[0]
 
 
+def _skipped_prompts(evaluation: Evaluation) -> int:
+    """From the rows, so that those from before an interruption count too."""
+    return sum(len({row.prompt for row in rows if not row.prompt_tokens}) for rows in evaluation.sets.values())
+
+
 def _row(prompt: EvalPrompt, group: Group | None, sample: int, position: int) -> EvalSample:
-    """A prompt that did not fit the context window counts as cut off and wrong, so that every model faces the same set."""
+    """A prompt that did not fit the context window is cut off and wrong, so that every model faces the same set."""
     problem, size = prompt.prompt.problems[position], len(prompt.problem_indices)
     return EvalSample(
         problem=prompt.problem_indices[position],

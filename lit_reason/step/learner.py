@@ -1,6 +1,7 @@
 """From advantages to new weights: the updates of one step."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -81,19 +82,28 @@ class Learner:
         wrapper.step()
         return tally.entropies, {"train/lr": lr, **self._metrics(tally, norms)}
 
+    def measure(
+        self, groups: Sequence[Group], budget: int
+    ) -> tuple[dict[tuple[int, int], np.ndarray], dict[str, float]]:
+        """A step that kept no group: no update, but entropy and the sampler's gap are still watched."""
+        return self.learn(groups, [np.zeros(len(group.rollouts)) for group in groups], budget)
+
     def _plan(self, groups: Sequence[Group], advantages: Sequence[np.ndarray], budget: int) -> list[list[Lesson]]:
-        """The lessons of each update. Every rank makes the same plan."""
-        size, updates = self.optim.prompts_per_update or max(len(groups), 1), []
-        for start in range(0, len(groups), size):
-            part = range(start, min(start + size, len(groups)))
+        """The lessons of each update. Every rank makes the same plan.
+
+        Updates are of even size, because Adam would take a full step on a remainder of one prompt.
+        """
+        if not groups:
+            return []
+        count, updates = math.ceil(len(groups) / (self.optim.prompts_per_update or len(groups))), []
+        for part in np.array_split(np.arange(len(groups)), count):
             weights = iter(self.loss.token_weights(np.concatenate([groups[g].lengths for g in part]), budget))
-            updates.append(
-                [
-                    Lesson((g, member), groups[g].prompt_tokens, rollout, advantages[g][member], next(weights))
-                    for g in part
-                    for member, rollout in enumerate(groups[g].rollouts)
-                ]
-            )
+            lessons = [
+                Lesson((g, member), groups[g].prompt_tokens, rollout, advantages[g][member], next(weights))
+                for g in part.tolist()
+                for member, rollout in enumerate(groups[g].rollouts)
+            ]
+            updates.append([lesson for lesson in lessons if len(lesson.rollout.tokens)])
         return updates
 
     @torch.no_grad()
@@ -101,9 +111,9 @@ class Learner:
         """All that needs the step's starting weights. Rollouts that can give no gradient are only measured here."""
         updates: list[list[_Pass]] = []
         idle = not any(lesson.advantage for lessons in plan for lesson in lessons)
+        pulled = bool(self.loss.kl) and not idle  # the KL term has a gradient where the advantage has none
         measured = []
         for lessons in plan:
-            pulled = bool(self.loss.kl) and not idle
             measured += [lesson for lesson in lessons if not (lesson.advantage or pulled)]
             passes = []
             for part, batch in self._micro_batches([lesson for lesson in lessons if lesson.advantage or pulled]):
@@ -157,7 +167,9 @@ class Learner:
         finite = [norm for norm in norms if np.isfinite(norm)]
         metrics: dict[str, float] = {"updates": len(finite), "non_finite_updates": len(norms) - len(finite)}
         if sums["tokens"]:
-            metrics |= {name: sums[name] / sums["tokens"] for name in ("kl", "clip_fraction", "sampler_gap")}
+            metrics |= {name: sums[name] / sums["tokens"] for name in ("clip_fraction", "sampler_gap")}
+        if self.loss.kl and norms:  # else no reference was asked, and a KL of 0 would be made up
+            metrics["kl"] = sums["kl"] / sums["tokens"]
         if finite:
             metrics |= {"loss": sums["loss"] / len(norms), "grad_norm": float(np.mean(finite))}
         return {f"train/{name}": value for name, value in metrics.items()}
