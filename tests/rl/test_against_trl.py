@@ -136,7 +136,8 @@ def learn_with_trl(folder, options, groups, output):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_advantages_loss_and_gradients_match_trl(variant, tiny_llama, tmp_path):
+def test_advantages_loss_and_gradients_match_trl(variant, tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # TRL reports each use
     loss, options = VARIANTS[variant]
     policy = load_policy(tiny_llama, reference=loss.kl > 0)
     move(policy.model, seed=1)  # away from the reference, so that KL has a gradient
