@@ -7,28 +7,30 @@ data:
   train: generated
   val: generated[:96]
   problems_per_prompt: 2
-  prompts_per_step: 3
+  prompts_per_step: 4
 prompt:
-  # So small a model rarely keeps the format without an example, and it copies this one's wordy manner.
+  # So small a model rarely keeps the format without an example. Two manners, so that its rollouts try both.
   example:
     - question: Tom has 7 kites and buys 5 more. How many kites does Tom have now?
-      solution: Tom starts with 7 kites. Then he buys 5 more, so we add. 7 + 5 = 12. So Tom has 12 kites now.
+      solution: >-
+        Tom has 7 kites and buys 5 more. 7 + 5 = 12. Check: 12 - 5 = 7, which is right. So Tom has 12 kites now.
       answer: "12"
     - question: Mia has 15 plums and gives away 6. How many plums does Mia have left?
-      solution: Mia starts with 15 plums. Then she gives away 6, so we subtract. 15 - 6 = 9. So Mia has 9 plums left.
+      solution: Mia has 15 plums and gives away 6. 15 - 6 = 9.
       answer: "9"
 budget:
   tokens: auto
   tighten: true
-  eval_tokens: 192
-  calibration_prompts: 12
+  eval_tokens: 160
+  calibration_prompts: 10
 rollout:
-  group_size: 8
+  group_size: 6
+  temperature: 0.8
 reward:
   format_weight: 0.25
   format_needs_accuracy: true
 optim:
-  lr: 1.0e-3
-  micro_batch_tokens: 2560
+  lr: 5.0e-4
+  micro_batch_tokens: 1536
 trainer:
   max_steps: 20

@@ -9,23 +9,19 @@ from lit_reason.seeds import derive_seed
 
 _NAMES = ("Ava", "Ben", "Cara", "Dan", "Ella", "Finn", "Gina", "Hugo", "Iris", "Jack", "Lena", "Max", "Nora", "Omar")
 _THINGS = ("apples", "books", "cards", "coins", "eggs", "marbles", "pencils", "shells", "stamps", "stickers", "toys")
-_OPERATIONS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+_OPERATIONS = {"add": operator.add, "subtract": operator.sub}
 _STORIES = {
     "add": (
         "{name} has {a} {things} and buys {b} more. How many {things} does {name} have now?",
-        "{name} finds {a} {things} on Monday and {b} on Tuesday. How many {things} does {name} find in all?",
+        "{name} has {a} {things} and finds {b} more. How many {things} does {name} have now?",
     ),
     "subtract": (
         "{name} has {a} {things} and gives away {b}. How many {things} does {name} have left?",
-        "{name} has {a} {things} and loses {b} of them. How many {things} are left?",
-    ),
-    "multiply": (
-        "{name} has {a} boxes with {b} {things} in each. How many {things} does {name} have?",
-        "{name} fills {a} bags with {b} {things} each. How many {things} are in the bags?",
+        "{name} has {a} {things} and loses {b}. How many {things} does {name} have left?",
     ),
 }
 _VALIDATION_ONE_IN = 5
-_TELLINGS = 4
+_TELLINGS = 12
 
 
 def generate_problems(training: bool) -> list[Problem]:
@@ -39,14 +35,10 @@ def generate_problems(training: bool) -> list[Problem]:
         for _ in range(_TELLINGS):
             story = rng.choice(_STORIES[operation])
             question = story.format(name=rng.choice(_NAMES), things=rng.choice(_THINGS), a=a, b=b)
-            problems[question] = Problem(question, str(result), difficulty=float(1 + max(a, result) // 15))
+            problems[question] = Problem(question, str(result), difficulty=float(1 + max(a, result) // 8))
     return rng.sample(list(problems.values()), len(problems))
 
 
 def _sums() -> list[tuple[str, int, int]]:
-    pairs = list(itertools.product(range(2, 21), range(2, 13)))
-    return (
-        [("add", a, b) for a, b in pairs]
-        + [("subtract", a + b, b) for a, b in pairs]
-        + [("multiply", a, b) for a, b in pairs if a < 10 and b < 10]
-    )
+    pairs = list(itertools.product(range(2, 13), range(2, 10)))
+    return [("add", a, b) for a, b in pairs] + [("subtract", a + b, b) for a, b in pairs]

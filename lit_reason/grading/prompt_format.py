@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 INSTRUCTION = (
-    "Solve the problems in order. Start each solution with a line `### Problem i`, where i is its number, and end it "
-    "with a line `Answer i: \\boxed{...}` before you begin the next."
+    "Solve the problems in order. Start each solution with a header like `### Problem 1`, and end it with a line like "
+    "`Answer1: \\boxed{...}` before you begin the next."
 )
 _BRIEF = " Be brief: use as few words as you can."
 _PROBE = "probe"
@@ -34,7 +34,7 @@ class PromptFormat:
 
     Args:
         template: `chat` uses the model's chat template and `plain` is text for a base model; `auto` tells which it is.
-        instruction: The system message. It must ask for `Answer i: \\boxed{...}` lines.
+        instruction: The system message. It must ask for lines like `Answer1: \\boxed{...}`.
         example: Worked problems, shown as an earlier turn. A prompt of N problems shows the first N.
         thinking: Let a thinking model think, and open `<think>` for a base model that has no example to follow.
         brief: Ask for brevity: a baseline for evaluation. Neither method does so in training.
@@ -50,7 +50,7 @@ class PromptFormat:
         turns = [("system", self.instruction + _BRIEF * self.brief)]
         if shown := (self.example or [])[: len(questions)]:
             solutions = (
-                f"### Problem {i}\n{worked.solution}\nAnswer {i}: \\boxed{{{worked.answer}}}"
+                f"### Problem {i}\n{worked.solution}\nAnswer{i}: \\boxed{{{worked.answer}}}"
                 for i, worked in enumerate(shown, 1)
             )
             turns += [("user", _listed([worked.question for worked in shown])), ("assistant", "\n\n".join(solutions))]

@@ -40,7 +40,8 @@ def read_reply(text: str, problem_count: int, *, in_think: bool = False, lenient
         in_think: The chat template opened `<think>`, so the text starts inside a think block.
         lenient: Also take answers from prose ("the answer is ..."). For evaluation, never for rewards.
     """
-    markers = find_markers(text)
+    # A label for a problem that the prompt does not have is a slip, and leaves its box to the section that it is in.
+    markers = [m for m in find_markers(text) if m.kind != "label" or m.problem in range(problem_count)]
     first_tag = next((marker.kind for marker in markers if marker.kind in ("think", "end_think")), None)
     in_think = in_think or first_tag == "end_think"
     boxes = _attribute(text, markers, in_think)

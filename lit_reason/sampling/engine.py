@@ -130,11 +130,12 @@ class Engine:
             occupant = occupant[: state[:, 0].max() + 1]
         self.own.open(widths[1])
 
-        slot, member, prompt_length, lengths, tokens = (torch.tensor(column, device=self.device) for column in state.T)
+        # Through lists, so that strides are always the same: another stride would be another compiled graph.
+        slot, member, prompt_length, lengths, tokens = (torch.tensor(c, device=self.device) for c in state.T.tolist())
         seating = Seating(slot, member, prompt_length, torch.tensor(occupant, device=self.device))
         step = functools.partial(self.compiled or decode, self.model, self.prompts, self.own, seating, widths)
         drawn, logprobs = [], []
-        for offset, shares in enumerate(torch.tensor(uniforms, device=self.device)):
+        for offset, shares in enumerate(torch.tensor(uniforms.tolist(), dtype=torch.float64, device=self.device)):
             tokens, logprob = step(tokens, lengths + offset, shares, self.sampling.temperature, self.sampling.top_p)
             tokens = tokens.clone()  # a CUDA graph writes its outputs to the same memory each time
             drawn.append(tokens)

@@ -141,3 +141,10 @@ def test_an_echoed_question_supplies_and_shifts_nothing(question):
 @pytest.mark.parametrize("question", ["In problem 3 of a test, 2 < x.", "Answer 5 questions.", "Use \\boxed{}."])
 def test_ordinary_questions_are_unchanged(question):
     assert defuse(question) == question
+
+
+def test_a_label_for_no_problem_of_the_prompt_leaves_the_box_to_its_section():
+    slip = read_reply("### Problem 1\n22 - 5 = 17\nAnswer 2: \\boxed{17}", 1)
+    assert (slip.answers, slip.well_formed) == (("17",), False)
+    assert read_reply(ONE + "Answer 2: \\boxed{9}", 1).answers == ("1",)
+    assert read_reply("### Problem 1\nHm.\n### Problem 2\nAnswer 2: \\boxed{9}", 1).answers == (None,)

@@ -1,0 +1,168 @@
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from lit_reason.errors import UserError
+from lit_reason.model.attention import SERVED_MODEL_TYPES
+from lit_reason.records import Rollout
+from lit_reason.rl.micro_batches import Lesson, pack
+from lit_reason.sampling.builtin import BuiltinSampler
+from lit_reason.sampling.engine import decode
+from lit_reason.sampling.sampler import Request, Sampling
+from tests.devices import DEVICE, DTYPE, TOLERANCE
+from tests.tiny import load_policy, save_tiny_model
+
+STOPS = frozenset(range(20))  # so that lengths differ widely
+
+
+def requests(count=5, group_size=3, limit=30, seed=0):
+    rng = np.random.default_rng(seed)
+    start = rng.integers(20, 250, 6)
+    return [
+        Request(
+            np.concatenate([start, rng.integers(20, 250, 1 + 3 * i)]),
+            tuple(rng.integers(2**60, size=group_size).tolist()),
+            limit - i,
+        )
+        for i in range(count)
+    ]
+
+
+def sample(policy, asked, temperature=1.0, top_p=1.0, stops=STOPS, burst=None, sampler=None, **options):
+    sampler = sampler or BuiltinSampler(**options)
+    sampler.burst = burst
+    with sampler.serving(policy):
+        return sampler.sample(asked, Sampling(temperature, top_p, stops), lambda _: None)
+
+
+def tokens_of(groups):
+    return [[rollout.tokens.tolist() for rollout in group] for group in groups]
+
+
+@torch.no_grad()
+def assert_logprobs_match(plain, asked, groups, temperature=1.0, dtype=torch.float32):
+    for request, group in zip(asked, groups, strict=True):
+        for rollout in group:
+            ids = torch.tensor([*request.prompt_tokens, *rollout.tokens])
+            logprobs = (plain(ids[None]).logits[0, len(request.prompt_tokens) - 1 : -1] / temperature).log_softmax(1)
+            expected = logprobs[range(len(rollout.tokens)), rollout.tokens.tolist()]
+            assert rollout.logprobs == pytest.approx(expected.numpy(), abs=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("model_type", SERVED_MODEL_TYPES)
+def test_it_matches_plain_transformers(model_type, tmp_path):
+    changes = {"sliding_window": None, "tie_word_embeddings": model_type == "qwen2"}
+    folder, asked = save_tiny_model(tmp_path, model_type, **changes), requests()
+    plain = AutoModelForCausalLM.from_pretrained(folder)
+    greedy = sample(load_policy(folder, device=DEVICE), asked, temperature=0, max_rollouts=4)
+    for request, group in zip(asked, tokens_of(greedy), strict=True):
+        prompt = torch.tensor(request.prompt_tokens)[None]
+        expected = plain.generate(prompt, max_new_tokens=request.limit, eos_token_id=list(STOPS), pad_token_id=0)
+        assert group == [expected[0, prompt.shape[1] :].tolist()] * 3
+    sampled = sample(load_policy(folder, DTYPE, DEVICE), asked, temperature=0.7, top_p=0.9, max_rollouts=4)
+    assert_logprobs_match(plain, asked, sampled, 0.7, DTYPE)
+
+
+@pytest.mark.parametrize("merge", [True, False])
+def test_bf16_stays_close(tiny_llama, merge):
+    groups = sample(load_policy(tiny_llama, torch.bfloat16, DEVICE), requests(), merge=merge)
+    assert_logprobs_match(AutoModelForCausalLM.from_pretrained(tiny_llama), requests(), groups, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_rollouts": 1}, {"max_rollouts": 4}, {"burst": 7}, {"merge": False}, {"kv_gib": 4e-5}]
+)
+def test_samples_do_not_depend_on_how_they_are_batched(tiny_llama, options):
+    policy = load_policy(tiny_llama, device=DEVICE)
+    alone = [tokens_of(sample(policy, [request]))[0] for request in requests()]
+    assert tokens_of(sample(policy, requests(), **options)) == alone
+    assert len({tuple(tokens) for group in alone for tokens in group}) == 15
+
+
+def test_a_prompt_of_one_token(tiny_llama):
+    asked = [Request(np.array([30]), (1, 2), 5), Request(np.array([31, 32]), (3,), 1)]
+    groups = sample(load_policy(tiny_llama, device=DEVICE), asked)
+    assert [len(group) for group in groups] == [2, 1]
+    assert_logprobs_match(AutoModelForCausalLM.from_pretrained(tiny_llama), asked, groups)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "reason"),
+    [
+        ("gpt2", {}, "gpt2 architecture"),
+        ("mistral", {"sliding_window": 4}, "sliding-window"),
+        ("gemma2", {"sliding_window": 4, "final_logit_softcapping": 2.0}, "gemma2 architecture"),
+    ],
+)
+def test_other_architectures_fall_back_and_say_so(model_type, changes, reason, tmp_path, caplog):
+    folder, asked = save_tiny_model(tmp_path, model_type, **changes), requests(2)
+    groups = sample(load_policy(folder, device=DEVICE, lora_rank=2), asked, temperature=0.8)
+    assert "falls back" in caplog.text and reason in caplog.text
+    assert_logprobs_match(AutoModelForCausalLM.from_pretrained(folder), asked, groups, 0.8)
+
+
+@pytest.mark.parametrize("changes", [{"sliding_window": None}, {"sliding_window": 1024}], ids=["engine", "generate"])
+class TestBothPaths:
+    def test_every_stop_token_ends_a_rollout_and_none_is_invented(self, changes, tmp_path):
+        folder = save_tiny_model(tmp_path, "mistral", **changes)
+        policy, asked = load_policy(folder, device=DEVICE), requests(1, 1, limit=8)
+        free = sample(policy, asked, stops=frozenset([259]))[0][0]
+        assert (len(free.tokens), free.stopped) == (8, False)
+        for place in (2, 7):  # a stop in the last allowed place is no truncation
+            ended = sample(policy, asked, stops=frozenset([259, int(free.tokens[place])]))[0][0]
+            assert (ended.tokens.tolist(), ended.stopped) == (free.tokens[: place + 1].tolist(), True)
+
+    def test_the_generation_config_does_not_leak_in(self, changes, tmp_path):
+        folder = save_tiny_model(tmp_path, "mistral", **changes)
+        clean = tokens_of(sample(load_policy(folder, device=DEVICE), requests(2)))
+        GenerationConfig(do_sample=True, top_k=1, repetition_penalty=5.0, eos_token_id=[257, 258]).save_pretrained(
+            folder
+        )
+        policy = load_policy(folder, device=DEVICE)
+        assert policy.source.stop_ids == {257, 258}
+        assert tokens_of(sample(policy, requests(2))) == tokens_of(sample(policy, requests(2), merge=False)) == clean
+
+
+def test_the_fallback_draws_the_same_samples(tmp_path):
+    served, windowed = (save_tiny_model(tmp_path / str(w), "mistral", sliding_window=w) for w in (None, 1024))
+    samples = [tokens_of(sample(load_policy(folder, device=DEVICE), requests())) for folder in (served, windowed)]
+    assert samples[0] == samples[1]
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_rollouts_come_from_the_newest_weights(tiny_llama, lora_rank):
+    policy, sampler = load_policy(tiny_llama, device=DEVICE, lora_rank=lora_rank), BuiltinSampler()
+    asked = requests(1, group_size=20, limit=1)
+    assert tokens_of(sample(policy, asked, sampler=sampler))[0].count([77]) <= 2
+    favoured = pack([Lesson(None, asked[0].prompt_tokens, Rollout(np.array([77]), np.zeros(1), False), 1, 1)], DEVICE)
+    optimizer = torch.optim.Adam(policy.trained_parameters().values(), lr=0.02)
+    for _ in range(30):
+        optimizer.zero_grad()
+        (-policy(favoured, 1.0)[0]).sum().backward()
+        optimizer.step()
+    after = sample(policy, asked, temperature=0, sampler=sampler)[0][0]
+    assert after.tokens.tolist() == [77]
+    assert after.logprobs[0] == pytest.approx(policy(favoured, 1.0)[0].item(), abs=1e-4)
+
+
+def test_the_decode_step_compiles_whole_with_few_static_shapes(tiny_llama):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(inputs)
+        return graph.forward
+
+    policy, sampler = load_policy(tiny_llama, device=DEVICE, lora_rank=2), BuiltinSampler(max_rollouts=4, compile=True)
+    if DEVICE == "cpu":  # a GPU takes the real compiler and CUDA graphs
+        sampler.compiled = torch.compile(decode, fullgraph=True, dynamic=False, backend=backend)
+    for seed in (0, 1):  # the second has a new copy of the weights, a new store and other lengths
+        expected = tokens_of(sample(policy, requests(seed=seed), top_p=0.9))
+        assert tokens_of(sample(policy, requests(seed=seed), top_p=0.9, burst=4, sampler=sampler)) == expected
+    assert len(graphs) <= 3  # for 4, 2 and 1 rows
+    assert all(isinstance(value, torch.Tensor) for inputs in graphs for value in inputs)
+
+
+def test_a_store_too_small_for_one_rollout_names_the_cure(tiny_llama):
+    with pytest.raises(UserError, match=r"raise --sampler\.kv_gib"):
+        sample(load_policy(tiny_llama), requests(), kv_gib=1e-6)
