@@ -1,0 +1,92 @@
+import shlex
+
+import pytest
+import yaml
+
+from lit_reason.cli import main
+from lit_reason.cli.arguments import recipes
+from lit_reason.data.sources import read_problems
+from lit_reason.data.tables import open_table
+from tests.guesser import fit, save_guesser, save_problems
+from tests.tiny import lit_reason, read_metrics
+
+METHODS = ["bcr", "deepcompress", "combined", "grpo", "dapo"]
+PROMISED = [
+    *(f"train/{name}" for name in ("accuracy", "tokens_per_problem", "completion_tokens", "entropy", "truncated")),
+    *("budget/tokens", "pass_ratio/ema", "time/step", "train/sampler_gap"),
+]
+
+
+def keys(recipe):
+    groups = yaml.safe_load(recipes()[recipe].read_text())
+    return {f"{group}.{name}": value for group, values in groups.items() for name, value in values.items()}
+
+
+@pytest.fixture(scope="module", params=["gsm8k_train.jsonl", "math_train_levels.json"])
+def real_problems(request, public_data, tmp_path_factory):
+    """The file's first problems, and a model that guesses among their answers."""
+    source = f"{public_data / 'benchmarks' / request.param}[:3]"
+    golds = [problem.gold for problem in read_problems(source).problems]
+    return save_guesser(tmp_path_factory.mktemp("guesser"), golds, problems=3, max_position_embeddings=4096), source
+
+
+@pytest.mark.parametrize("names", [*METHODS, "bcr lora", "quickstart"])
+def test_every_recipe_takes_steps_on_real_problems(real_problems, tmp_path, names):
+    flags = [f"--config={name}" for name in names.split()]
+    run = fit(*real_problems, tmp_path, *flags, data__prompts_per_step=1, rollout__group_size=8)
+    rows = read_metrics(run)
+    assert [row["step"] for row in rows] == [1, 2]
+    assert all(name in row for row in rows for name in PROMISED)
+    assert max(row.get("train/grad_norm", 0) for row in rows) > 0
+    assert max(row["train/accuracy"] for row in rows) > 0
+    assert (run / "checkpoints/last.ckpt").is_file()
+
+
+def test_validate_runs_on_math500(tiny_llama, public_data, tmp_path):
+    source = f"{public_data / 'benchmarks/math500.jsonl'}[:50]"
+    lit_reason("validate", policy__name=tiny_llama, data__val=source, budget__eval_tokens=2, output=tmp_path)
+    assert len((tmp_path / "eval/step-000000/math500.jsonl").read_text().splitlines()) == 50
+    assert read_metrics(tmp_path)[0]["val/math500/accuracy"] == 0
+
+
+def test_method_files_and_hardware_files_set_different_keys():
+    hardware = {key for name, path in recipes().items() if path.parent.name == "hardware" for key in keys(name)}
+    assert "policy.lora_rank" in hardware
+    assert hardware.isdisjoint(key for name in METHODS for key in keys(name))
+
+
+def test_a_baseline_differs_from_its_method_only_in_the_method():
+    assert keys("deepcompress") == keys("dapo") | {"reward.alpha": 0.2, "pass_ratio.decay": 0.99}
+    batching = {"data.problems_per_prompt": 3, "data.prompts_per_step": 8, "budget.tokens": 5120}
+    assert keys("bcr") == keys("grpo") | batching
+
+
+def test_a_later_file_beats_an_earlier_one_and_a_flag_beats_both_wherever_it_stands(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["fit", "--print_config", "--budget.tokens=99", "--config", "bcr", "--config", "dapo"])
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert (config["budget"]["tokens"], config["loss"]["init_args"]["kl"]) == (99, 0)
+
+
+def test_the_documented_command_lines_work_together(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save_guesser(tmp_path / "Qwen/Qwen3-1.7B", max_position_embeddings=8192)  # both stand in for the Hub
+    mine = save_problems(tmp_path / "mine.jsonl", 20)
+    monkeypatch.setattr("lit_reason.data.sources.read_dataset", lambda *_: open_table(mine, None, []))
+    commands = [
+        "fit --config bcr --config lora --policy.name=Qwen/Qwen3-1.7B --data.train=mine.jsonl --output=runs/a"
+        " --trainer.max_steps=1 --data.prompts_per_step=1",
+        "validate --config runs/a/config.yaml --ckpt_path=runs/a/checkpoints/last.ckpt --output=runs/a-eval",
+        "validate --policy.name=Qwen/Qwen3-1.7B --data.val=math500 --output=runs/base",
+        "export runs/a --output=my-model",
+    ]
+    for command in commands:
+        main(shlex.split(command))
+    trained, (evaluated,) = read_metrics("runs/a")[-1], read_metrics("runs/a-eval")
+    assert (trained["budget/tokens"], trained["train/groups_sampled"]) == (5120, 1)
+    assert evaluated["step"] == 1
+    assert list(tmp_path.glob("my-model/*.safetensors"))
+    assert evaluated.items() <= trained.items()
+    with pytest.raises(SystemExit, match="4"):  # two problems settle nothing
+        main(["compare", "runs/base", "runs/a-eval"])
+    assert "inconclusive" in capsys.readouterr().out.lower()

@@ -1,0 +1,76 @@
+"""Imports point one way."""
+
+import ast
+import functools
+from pathlib import Path
+
+import pytest
+
+import lit_reason
+
+ROOT = Path(lit_reason.__file__).parent
+MODULES = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in ROOT.rglob("*.py")}
+# A part may import only from the layers after its own.
+LAYERS = [
+    {"__main__"},
+    {"cli"},
+    {"preflight", "export"},
+    {"module", "strategies"},
+    {"callbacks"},
+    {"step"},
+    {"sampling", "analysis"},
+    {"data", "model", "rl"},
+    {"grading", "storage"},
+    {"settings"},
+    {"records", "errors", "seeds", "terminal", "__init__"},
+]
+DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
+
+
+def _imported(node):
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from _imported(child)
+
+
+@functools.cache
+def imports(module):
+    """All that it may import when it runs, inside functions too."""
+    return set(_imported(ast.parse(MODULES[module].read_text("utf-8"))))
+
+
+def part_of(module):
+    return module.split(".")[1]
+
+
+def test_imports_point_one_way():
+    backwards = [
+        (module, other)
+        for module in MODULES
+        for other in imports(module) & MODULES.keys()
+        if part_of(other) != part_of(module) and DEPTH[part_of(other)] <= DEPTH[part_of(module)]
+    ]
+    assert not backwards
+
+
+@pytest.mark.parametrize(
+    ("part", "barred"),
+    [
+        ("grading", {"lightning", "torch", "transformers"}),
+        ("analysis", {"lightning", "torch", "transformers"}),
+        ("rl", {"lightning"}),
+        ("sampling", {"lightning"}),
+        ("model", {"lightning"}),
+    ],
+)
+def test_a_part_does_not_reach_a_heavy_library_by_any_path(part, barred):
+    reached, todo = set(), {module for module in MODULES if part_of(module) == part}
+    assert todo
+    while todo:
+        reached |= todo
+        todo = set().union(*map(imports, todo & MODULES.keys())) - reached
+    assert not barred & {name.partition(".")[0] for name in reached}
