@@ -25,6 +25,7 @@ def memory_parts(module: ReasoningModule, policy: Policy, trial: Trial, shards: 
     weights = sum(parameter.nbytes for parameter in parameters)
     trained = sum(parameter.numel() for parameter in policy.trained_parameters().values())
     count = sum(math.prod(p.quant_state.shape) if hasattr(p, "quant_state") else p.numel() for p in parameters)
+    count -= trained if policy.lora_config else 0
     always = {"weights": weights / shards, "optimiser": trained * (2 if module.optim.eight_bit else 8) / shards}
     if module.loss.kl and not policy.lora_config:
         always["reference"] = count * (4 if shards == 1 else policy.dtype.itemsize) / shards

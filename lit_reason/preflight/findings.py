@@ -65,7 +65,8 @@ def signal_finding(trial: Trial, dynamic_sampling: bool) -> Finding:
     }
     warnings = []
     if not passed:
-        warnings.append("no answer was right, so accuracy cannot be learned: use easier problems or a stronger model")
+        cure = "let more rollouts finish" if trial.finished < USUALLY / 2 else "use easier problems or a stronger model"
+        warnings.append(f"no answer was right, so accuracy cannot be learned: {cure}")
     elif tied > 0.75:
         problems = "easier" if passed < 0.5 else "harder"
         warnings.append(f"{tied:.0%} of groups are tied: use {problems} problems, or raise --rollout.group_size")
@@ -109,8 +110,8 @@ def budget_finding(trial: Trial) -> Finding:
 def _budget_warnings(trial: Trial, reached: np.ndarray) -> list[str]:
     """About half should finish: with far fewer little is answered, and with all nothing presses for brevity."""
     size = len(reached)
-    if trial.finished > 0.95 and size > 1:
-        median = np.median([group.lengths for group in trial.groups])
+    median = np.median([group.lengths for group in trial.groups])
+    if trial.finished > 0.95 and size > 1 and median < 0.9 * trial.budget:
         return [
             f"{trial.finished:.0%} of rollouts finish, so the budget does not press for brevity: "
             f"lower --budget.tokens to about {median:.0f}"
