@@ -6,7 +6,7 @@ from types import FrameType
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_reason.errors import UserError
+from lit_reason.errors import CleanStop, UserError
 from lit_reason.step.ranks import Ranks
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)  # SLURM jobs often ask for the last as a warning
@@ -39,7 +39,8 @@ class SignalListener(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Lightning kills this process when a rank that it started fails, which would lose our message and status."""
         started = getattr(trainer.strategy.launcher, "procs", [])
-        ranks, started[:] = list(started), []
         if isinstance(exception, UserError):
-            for process in ranks:  # they would wait for this one
+            for process in started:  # they would wait for this one
                 process.kill()
+        if isinstance(exception, UserError | CleanStop):
+            started.clear()

@@ -46,6 +46,8 @@ def _find_config(name: str) -> Path:
             yaml.safe_load(path.read_bytes())
         except (OSError, yaml.YAMLError) as error:
             raise UserError(f"{path} cannot be read as YAML: correct it ({error})") from error
+        exported = re.match(rb"# lit-reason settings, format (\d+)", path.read_bytes())
+        require(not exported or exported[1] == b"1", f"{path} has a newer format: upgrade lit-reason")
         return path
     shipped = recipes()
     stem = name.removesuffix(".yaml")

@@ -33,3 +33,12 @@ def test_a_file_wins_over_a_recipe_but_a_folder_does_not(tmp_path, monkeypatch):
 def test_an_unknown_recipe_lists_the_known_ones():
     with pytest.raises(UserError, match=r"neither a file nor a recipe: choose from .*qlora"):
         prepare(["--config=qlura"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("a: [1", "cannot be read as YAML"), ("# lit-reason settings, format 2\n", "has a newer")]
+)
+def test_a_broken_or_newer_file_is_named(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(UserError, match=rf"mine\.yaml {message}"):
+        prepare([f"--config={tmp_path / 'mine.yaml'}"])

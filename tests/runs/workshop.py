@@ -1,5 +1,6 @@
 """A tiny model that is sometimes right, five problems for it, and ways to run and read whole runs."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -82,4 +83,5 @@ def start_process(work, *arguments):
 def _in_folder(folder, work, *arguments):
     os.chdir(folder)
     torch.set_num_threads(1)
+    gc.freeze()  # or each collection would copy the server's pages
     work(*arguments)

@@ -1,0 +1,44 @@
+"""A run written in format version 1, which every later release must open. Add fixtures; never remake this one."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from lit_reason.analysis.evaluation import read_evaluation
+from lit_reason.analysis.runs import read_runs
+from lit_reason.storage.run_folder import RunFolder
+from tests.runs.workshop import last
+from tests.tiny import lit_reason, read_metrics
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1", tmp_path / "copy"))
+
+
+def test_it_resumes_with_all_its_state():
+    rows, saved, name = read_metrics("run"), last("run"), RunFolder(Path("run")).status()["id"]
+    lit_reason("fit", output="run", ckpt_path="last", trainer__max_steps=3, optim__lr=0)
+
+    *kept, new = read_metrics("run")
+    assert kept == rows
+    assert new["step"] == 3
+    assert new["pass_ratio/ema"] == pytest.approx((rows[-1]["pass_ratio/ema"] + new["pass_ratio/batch"]) / 2)
+    assert new["train/kl"] > 1e-5
+    torch.testing.assert_close(last("run")["state_dict"], saved["state_dict"], rtol=0, atol=0)
+    assert {state["step"].item() for state in last("run")["optimizer"].values()} == {2 + new["train/updates"]}
+    assert RunFolder(Path("run")).status() == {"version": 1, "id": name, "command": "fit", "finished": True}
+
+
+def test_its_config_and_checkpoint_can_be_evaluated():
+    lit_reason("validate", config="run/config.yaml", ckpt_path="run/checkpoints/best.ckpt", output="again")
+    evaluation = read_evaluation("again")
+    assert (evaluation.settings.step, len(evaluation.sets["val"])) == (2, 5)
+
+
+def test_its_metrics_and_evaluations_can_be_read():
+    (run,) = read_runs([Path("run")])
+    assert [evaluation.settings.step for evaluation in run.evaluations.values()] == [0, 2]
+    assert run.metrics["train/updates"] == {1: 1, 2: 1}

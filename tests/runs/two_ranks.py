@@ -1,0 +1,159 @@
+"""What each of two ranks does in the one launch that test_ranks.py inspects."""
+
+import ctypes
+import gc
+import os
+import signal
+import sys
+from contextlib import contextmanager
+from unittest import mock
+
+import psutil
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from lit_reason.model import loading
+from lit_reason.model.policy import Policy
+from lit_reason.model.shards import whole
+from lit_reason.model.source import read_source
+from lit_reason.settings import PolicySettings
+from lit_reason.step.learner import Learner
+from tests.runs.workshop import fit, save_trained_adapter, start_process
+from tests.tiny import byte_tokenizer, lit_reason
+
+STRATEGIES = ("fsdp", "ddp")
+_SEVERAL_PASSES = ["--optim.micro_batch_tokens=72", "--optim.prompts_per_update=2"]
+_BF16 = ["--trainer.precision=bf16-mixed", "--loss.kl=0.5"]
+# Three prompts a step on two ranks, and rollouts of one to eight tokens: no work is ever even.
+SCENARIOS = {
+    "full": ["--policy.activation_checkpointing=false", "--loss.average=token"],
+    "full with KL": ["--policy.name=adapter", "--trainer.max_steps=2", "--loss.kl=0.5", *_SEVERAL_PASSES],
+    "lora": ["--policy.lora_rank=1", *_SEVERAL_PASSES],
+    "lora with KL": ["--policy.name=adapter", "--config=lora", "--loss.kl=0.5", *_SEVERAL_PASSES],
+    "a rank with no work": ["--data.prompts_per_step=1", "--rollout.group_size=8", "--loss.kl=0.5"],
+    "qlora": ["--config=qlora", "--trainer.max_steps=2", "--loss.kl=0.5"],
+    "bf16": _BF16,
+    "bf16 qlora": ["--config=qlora", *_BF16],
+}
+VALIDATING = ["--trainer.val_check_interval=1", "--loss.kl=0.5"]
+
+
+@contextmanager
+def before_updates(action):
+    update = Learner._update
+    with mock.patch.object(Learner, "_update", lambda *arguments: (action(*arguments), update(*arguments))[1]):
+        yield
+
+
+def run_scenario(config, name, output, *flags):
+    """The whole gradients of each update, and how much of each model this rank holds."""
+    seen = {"gradients": []}
+
+    def record(learner, optimizer):
+        policy = learner.policy
+        seen["gradients"].append({name: whole(p.grad).clone() for name, p in policy.trained_parameters().items()})
+        seen["policy"] = _share_held(policy.scorer.parameters())
+        seen["reference"] = policy.frozen_copy and _share_held(policy.frozen_copy.parameters())
+        moments = [state["exp_avg"] for state in optimizer.state.values()]
+        seen["moments"] = moments and _share_held(moments)
+        seen["types"] = {str(p.dtype) for p in policy.trained_parameters().values()}
+
+    with before_updates(record):
+        fit(config, output, "--data.val=null", "--trainer.max_steps=1", *SCENARIOS[name], *flags)
+    return seen
+
+
+def _share_held(tensors):
+    sizes = torch.tensor([((t.to_local() if isinstance(t, DTensor) else t).numel(), t.numel()) for t in tensors])
+    return (sizes[:, 0].sum() / sizes[:, 1].sum()).item()
+
+
+def save_large_model(folder):
+    """50 million parameters, stored in bf16 as published models are, and an adapter for them."""
+    sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 16, "num_key_value_heads": 4}
+    with torch.device("meta"):
+        config = LlamaConfig(vocab_size=260, num_attention_heads=8, eos_token_id=257, **sizes)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for weight in model.to_empty(device="cpu").parameters():
+        weight.detach().fill_(0.01)
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    save_trained_adapter(folder, f"{folder}-adapter")
+
+
+def _peak_while_loading(name):
+    """The most anonymous memory gained, seen as each layer is sharded, over the size of the float32 model."""
+
+    def anonymous():
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    def watched(*arguments, **named):
+        sizes.append(anonymous())
+        fully_shard(*arguments, **named)
+        sizes.append(anonymous())
+
+    source, mesh = read_source(name), init_device_mesh("cpu", (2,))
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would be used again unseen
+    sizes = [anonymous()]
+    with mock.patch.object(loading, "fully_shard", watched):
+        policy = Policy(source, PolicySettings(name), dtype=torch.bfloat16, device=torch.device("cpu"), mesh=mesh)
+    return (max(sizes) - sizes[0]) / sum(4 * weight.numel() for weight in policy.parameters())
+
+
+def launch(config, port):
+    ranks = [start_process(_as_rank, config, rank, port) for rank in range(2)]
+    try:
+        for process in ranks:
+            process.join(600)
+            assert process.exitcode == 0
+    finally:
+        for process in ranks:
+            process.kill()
+
+
+def _as_rank(config, rank, port):
+    """With the environment that torchrun gives."""
+    ranks = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    meeting = {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in (ranks | meeting).items()}, GLOO_SOCKET_IFNAME="lo")
+    seen = {}
+    for strategy in STRATEGIES:
+        flag = f"--trainer.strategy={strategy}"
+        for name in SCENARIOS:
+            print(f"rank {rank}: {strategy}, {name}", file=sys.stderr)
+            seen[strategy, name] = run_scenario(config, name, f"{strategy} {name}", flag)
+        seen[strategy, "status"] = _break_and_resume(config, rank, strategy)
+    fit(config, "one then two", "--config=fsdp", ckpt_path="last", trainer__max_steps=3)
+    lit_reason("validate", "--config=fsdp", ckpt_path="one/checkpoints/last.ckpt", output="validated")
+    seen["loading"] = {name: _peak_while_loading(name) for name in ("large", "large-adapter")}
+    torch.save(seen, f"rank-{rank}.pt")
+
+
+def _break_and_resume(config, rank, strategy):
+    """Rank 1 alone is signalled in step 2. In another run it alone meets a NaN."""
+    flags, status = [f"--trainer.strategy={strategy}", *VALIDATING, "--trainer.max_steps=3"], 0
+    fit(config, f"{strategy} unbroken", *flags)
+
+    def stop(learner, _):
+        if rank == 1 and learner.module.global_step == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    try:
+        with before_updates(stop):
+            fit(config, f"{strategy} resumed", *flags)
+    except SystemExit as stopped:
+        status = stopped.code
+    fit(config, f"{strategy} resumed", *flags, ckpt_path="last")
+
+    def spoiled(learner, lessons):
+        return real(learner, lessons) * (torch.nan if rank == 1 and learner.module.global_step == 0 else 1)
+
+    real = Learner._sampler_logprobs
+    with mock.patch.object(Learner, "_sampler_logprobs", spoiled):
+        fit(config, f"{strategy} nan", flags[0], data__val="null", optim__micro_batch_tokens=72)
+    return status
