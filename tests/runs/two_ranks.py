@@ -31,7 +31,7 @@ _BF16 = ["--trainer.precision=bf16-mixed", "--loss.kl=0.5"]
 SCENARIOS = {
     "full": ["--policy.activation_checkpointing=false", "--loss.average=token"],
     "full with KL": ["--policy.name=adapter", "--trainer.max_steps=2", "--loss.kl=0.5", *_SEVERAL_PASSES],
-    "lora": ["--policy.lora_rank=1", *_SEVERAL_PASSES],
+    "lora": ["--policy.lora_rank=1", "--trainer.max_steps=2", *_SEVERAL_PASSES],
     "lora with KL": ["--policy.name=adapter", "--config=lora", "--loss.kl=0.5", *_SEVERAL_PASSES],
     "a rank with no work": ["--data.prompts_per_step=1", "--rollout.group_size=8", "--loss.kl=0.5"],
     "qlora": ["--config=qlora", "--trainer.max_steps=2", "--loss.kl=0.5"],
