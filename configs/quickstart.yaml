@@ -13,7 +13,8 @@ prompt:
   example:
     - question: Tom has 7 kites and buys 5 more. How many kites does Tom have now?
       solution: >-
-        Tom has 7 kites and buys 5 more. 7 + 5 = 12. Check: 12 - 5 = 7, which is right. So Tom has 12 kites now.
+        Tom has 7 kites and buys 5 more. 7 + 5 = 12. So Tom has 12 kites now.
+        This means that the final answer to the problem is 12.
       answer: "12"
     - question: Mia has 15 plums and gives away 6. How many plums does Mia have left?
       solution: Mia has 15 plums and gives away 6. 15 - 6 = 9.
@@ -33,4 +34,4 @@ optim:
   lr: 5.0e-4
   micro_batch_tokens: 1536
 trainer:
-  max_steps: 20
+  max_steps: 12
