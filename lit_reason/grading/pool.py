@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from lit_reason.errors import UserError
+from lit_reason.terminal import one_line
 
 Case = tuple[str, str, str]  # answer, gold, question
 
@@ -51,7 +52,7 @@ class WorkerPool:
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(json.dumps(case).encode() + b"\n")
             process.stdin.flush()
-        if verdict := _read_byte(process, _WALL_FACTOR * self._limits[0]):
+        if verdict := _read(process, _WALL_FACTOR * self._limits[0]):
             return verdict == b"1"
         self._stop(thread)
         return None
@@ -63,12 +64,19 @@ class WorkerPool:
             "PYTHONHASHSEED": "0",  # sympy's choices follow the order of its sets
             "OPENBLAS_NUM_THREADS": "1",
         }
-        process = self._processes[thread] = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
-        )
-        if not _read_byte(process, _START_SECONDS):
+        try:
+            process = self._processes[thread] = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
+            )
+        except OSError as error:
+            raise UserError(f"the grader's worker did not start ({error}): free some memory or processes") from error
+        if (greeting := _read(process, _START_SECONDS)) != b"1":
             self._stop(thread)
-            raise UserError("the grader's worker did not start: check that `python -c 'import math_verify'` works")
+            cause = one_line(greeting.decode(errors="replace"), 300) or "it ended or hung without a word"
+            raise UserError(
+                f"the grader's worker did not start ({cause}): reinstall lit-reason with pip, which restores the "
+                "versions of math-verify and sympy that it needs, or raise the grader's memory_mb"
+            )
         return process
 
     def _stop(self, thread: int) -> None:
@@ -77,9 +85,9 @@ class WorkerPool:
                 process.kill()
 
 
-def _read_byte(process: subprocess.Popen[bytes], seconds: float) -> bytes:
+def _read(process: subprocess.Popen[bytes], seconds: float) -> bytes:
     """Empty if the process ended or the time ran out."""
     assert process.stdout
     with selectors.DefaultSelector() as selector:
         selector.register(process.stdout, selectors.EVENT_READ)
-        return os.read(process.stdout.fileno(), 1) if selector.select(seconds) else b""
+        return os.read(process.stdout.fileno(), 4096) if selector.select(seconds) else b""

@@ -42,6 +42,22 @@ def test_a_worker_that_fills_its_memory_is_replaced():
         assert grader.failures == 1
 
 
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ("del library._Latex2Sympy", "ImportError: cannot import name '_Latex2Sympy'"),
+        ("del library._Latex2Sympy.create_parser", "AttributeError.*create_parser"),
+        ("library._Latex2Sympy.convert_expr = lambda *_: __import__('sympy').nan", "cannot tell"),
+        ("import os; os._exit(1)", "without a word"),
+    ],
+)
+def test_a_broken_library_is_an_error_and_no_verdict(tmp_path, monkeypatch, damage, cause):
+    (tmp_path / "sitecustomize.py").write_text(f"import latex2sympy2_extended.latex2sympy2 as library\n{damage}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with closing(Grader(workers=1)) as grader, pytest.raises(UserError, match=f"did not start .*{cause}"):
+        grader.grade([r"\sqrt{8}"], [ROOT])
+
+
 def test_exact_answers_start_no_worker():
     others = workers_of(os.getpid())
     grader = Grader()
