@@ -11,6 +11,9 @@ _OPTION_STYLES = (
     re.compile(r"(?:\\(?:text|math)[a-z]{0,2} ?\{ ?|(?<!\w))\(([A-Z])\)(?: ?\})?"),
 )
 _PICK = re.compile(r"(?i:(?:option|choice|answer):? )?(?:\( ?([A-Za-z]) ?\)[.:]?|([A-Za-z])(?:[).:](?= |$)|$)) ?(.*)")
+_ANOTHER_CHOICE = re.compile(
+    r"\( ?[A-Za-z] ?\)|(?<![\w\\])[A-J](?!\w)|^[^(]* [a-j]\)|^(?:or|and|[,;/+*^])|\b(?:not|wrong|incorrect)\b"
+)
 _MAX_OPTION_CHARACTERS = 1000
 
 
@@ -39,4 +42,4 @@ def read_pick(text: str) -> tuple[str, str] | None:
 
 def names_another_choice(rest: str) -> bool:
     """Whether the words after a picked letter hedge with a second one."""
-    return bool(re.search(r"\( ?[A-Za-z] ?\)|(?<![\w\\])[A-J](?![\w])|^(?:or|and|[,;/+*^])|\bnot\b", rest))
+    return bool(_ANOTHER_CHOICE.search(rest))

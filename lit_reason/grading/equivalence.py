@@ -7,26 +7,20 @@ from lit_reason.grading import structure
 from lit_reason.grading.choices import names_another_choice, options_of, read_pick
 from lit_reason.grading.normalise import MAX_ANSWER_CHARACTERS
 from lit_reason.grading.prose import stated_answer
+from lit_reason.grading.remarks import bare, narrows_to_integers, yes_or_no
 from lit_reason.grading.scalars import Algebra, Context, same_scalar
-from lit_reason.grading.spelling import TEXT, compact, respell, trim
+from lit_reason.grading.spelling import compact, respell
+from lit_reason.grading.statements import in_terms_of, in_tuple_order, states_value
 from lit_reason.grading.structure import name_of, peel, sequence, sides, split
 from lit_reason.grading.words import as_words, variables
 
 _MAX_MEMBERS = 200
 _MAX_DEPTH = 30
-_FILLER = re.compile(r"^(?:(?i:(?:the )?answer is|only|approximately|about|exactly)\b|\\approx|=)")
-_DOMAIN = r"(?:[a-zA-Z] ?, ?){0,5}[a-zA-Z] ?\\in ?(?:\\mathbb ?\{?[ZRN]\}?|[ZRN])(?:\^\{?[+*]\}?)?"
-# `, k \in Z` or `for some integer t`: says what a letter is, and adds no value.
-_QUANTIFIER = re.compile(
-    rf"(?<=\S)[ ,;{TEXT}]{{1,6}}(?:\( ?{_DOMAIN} ?\)|(?<![= ] ){_DOMAIN}|\\forall[^\d=<>]*"
-    rf"|(?:for (?:all|any|some|every|each)|where)\b(?!.*\b(?:odd|even|prime|not|or)\b)[^\d=<>]*)$"
-)
 _ORDERED = re.compile(
     r"(?i)in (?:that|this|increasing|decreasing|ascending|descending|alphabetical) order|\bsort\b"
     r"|from (?:the )?(?:least|smallest|lowest|greatest|largest|highest) to"
 )
 _REGION = re.compile(r"[<>]|\\(?:[lgn]e|cup|cap|setminus|mathbb|infty)(?![a-zA-Z])|\\\{.*[|:]")
-_ALL_REALS = re.compile(r"(?i)all real numbers|all reals")
 
 
 def equivalent(answer: str, gold: str, question: str, algebra: Algebra) -> bool:
@@ -46,8 +40,12 @@ def equivalent(answer: str, gold: str, question: str, algebra: Algebra) -> bool:
     context = Context(question, algebra)
     if (verdict := _same_choice(given, wanted, context)) is not None:
         return verdict
+    if as_words(wanted) in ("yes", "no") and (said := yes_or_no(given)):
+        return said == as_words(wanted)
+    if narrows_to_integers(given, wanted):
+        return False
     # Competition keys give other forms of one answer after a capital OR.
-    return any(_same(_bare(given), _bare(form), context) for form in [wanted, *split(wanted, r"\bOR\b")])
+    return any(_same(bare(given), bare(form), context) for form in [wanted, *split(wanted, r"\bOR\b")])
 
 
 @lru_cache(maxsize=8192)
@@ -64,11 +62,6 @@ def _depth(text: str) -> int:
         depth = depth + 1 if bracket in "([{" else max(depth - 1, 0)
         deepest = max(deepest, depth)
     return deepest
-
-
-def _bare(text: str) -> str:
-    text = _ALL_REALS.sub(r"\\mathbb{R}", text) if _ALL_REALS.fullmatch(text) else text
-    return trim(_FILLER.sub("", _QUANTIFIER.sub("", text))) or text
 
 
 def _same_choice(answer: str, gold: str, context: Context) -> bool | None:
@@ -113,6 +106,8 @@ def _same(answer: str, gold: str, context: Context) -> bool:
     if len(given) == len(wanted) == 1:
         if _same_member(peel(given[0]), peel(wanted[0]), context):
             return True
+    elif len(wanted) == 1 and given == split(answer, " or ") and all(_same(form, gold, context) for form in given):
+        return True  # `5/2 or 2.5` is one answer, twice
     elif _same_with_commas(answer, gold) or (_listed_alike(answer, gold) and _same_list(given, wanted, context)):
         return True
     regions = all(_REGION.search(text) or sequence(sides(text)[-1]) for text in (answer, gold))
@@ -135,6 +130,8 @@ def _listed_alike(answer: str, gold: str) -> bool:
     for one, other in ((answer, gold), (gold, answer)):
         if sequence(one) and (other.startswith(r"\{") or " or " in other):
             return False
+    if as_words(gold) and " and " in gold and " or " in answer:  # "Ann or Bob" is a guess at each
+        return False
     return not re.search(structure.INEQUALITY, gold) or (" or " in answer) == (" or " in gold)
 
 
@@ -149,6 +146,10 @@ def _same_list(given: list[str], wanted: list[str], context: Context) -> bool:
         if (brackets != "()" and len(entries) < 3) or (len(given) == 1 and len(entries) == 2 and listed):
             return False
         entries = structure.as_assignments(single) or entries
+        if len(wanted) == 1 and not any(map(name_of, entries)):
+            if all(map(name_of, given)) and len(set(map(name_of, given))) == 1:
+                return False  # two values of x are not one point
+            given = in_tuple_order(given, context.question)
         given, wanted = (entries, wanted) if len(given) == 1 else (given, entries)
         ordered = True
     if len(given) != len(wanted):
@@ -194,10 +195,12 @@ def _same_member(answer: str, gold: str, context: Context) -> bool:
         return _same_inequality(answer, gold, context)
     if len(parts := split(gold, r"\\cup")) > 1 or len(split(answer, r"\\cup")) > 1:
         return len(parts) == len(split(answer, r"\\cup")) and _matched(split(answer, r"\\cup"), parts, context)
+    if (branches := structure.cases(answer)) and (gold_branches := structure.cases(gold)):
+        return _matched(branches, gold_branches, context)
     given, wanted = structure.matrix(answer), structure.matrix(gold)
     if given and wanted:
         return len(given) == len(wanted) and all(_pairwise(*rows, context) for rows in zip(given, wanted, strict=True))
-    first, second = sequence(answer) or _vector(given), sequence(gold) or _vector(wanted)
+    first, second = _entries(answer, given, gold), _entries(gold, wanted, answer)
     if first and second:
         vectors = (given or wanted or len(first[1]) > 2) and {first[0], second[0]} <= {"()", "[]"}
         return bool(first[0] == second[0] or vectors) and _pairwise(first[1], second[1], context)
@@ -206,7 +209,10 @@ def _same_member(answer: str, gold: str, context: Context) -> bool:
     return same_scalar(answer, gold, context)
 
 
-def _vector(rows: list[list[str]] | None) -> tuple[str, list[str]] | None:
+def _entries(text: str, rows: list[list[str]] | None, other: str) -> tuple[str, list[str]] | None:
+    """The brackets and entries of a tuple, an interval, a vector, or the point `P(1,2)` if the other has no name."""
+    if found := sequence(re.sub(r"^[A-Z]'? ?(?=\()", "", text) if sequence(other) else text):
+        return found
     if rows and (len(rows) == 1 or all(len(row) == 1 for row in rows)):
         return "()", [entry for row in rows for entry in row]
     return None
@@ -235,14 +241,20 @@ def _same_statement(answer: str, gold: str, context: Context) -> bool:
             return any(_same(answer, form, context) for form in (exact, rounded[-1]))
     given, wanted = sides(answer), sides(gold)
     if len(wanted) == 1:
-        return _states_value(given, context.question) and _same(given[-1], gold, context)
+        if (named := structure.as_assignments(answer)) and sequence(gold):
+            return _same_list(named, [gold], context)
+        return states_value(given, context.question) and _same(given[-1], gold, context)
     if len(given) == 1:
-        return _states_value(wanted, context.question) and _same(answer, wanted[-1], context)
-    if _states_value(given, "") and _states_value(wanted, ""):
+        if states_value(wanted, context.question):
+            return _same(answer, wanted[-1], context)
+        # An expression in x stands for y, however the gold's curve is arranged.
+        is_curve = variables(answer) == {"x"} and variables(gold) == {"x", "y"}
+        return is_curve and context.algebra.same_relation(("y", answer), (wanted[0], wanted[-1]), directed=False)
+    if states_value(given, "") and states_value(wanted, ""):
         entries = structure.as_assignments(answer), structure.as_assignments(gold)
         if entries[0] and entries[1]:
             return _same_list(entries[0], entries[1], context)
-        value = _in_terms_of(name_of(answer), given[-1], name_of(gold))
+        value = in_terms_of(name_of(answer), given[-1], name_of(gold))
         if value is not None and _same(value, wanted[-1], context):
             return True
         if name_of(answer) == name_of(gold) and (name_of(gold) or "")[:1] not in given[-1] + wanted[-1]:
@@ -250,34 +262,3 @@ def _same_statement(answer: str, gold: str, context: Context) -> bool:
     if not (variables(answer) or "\\" in answer) or any(map(sequence, (given[-1], wanted[-1]))):
         return False
     return context.algebra.same_relation((given[0], given[-1]), (wanted[0], wanted[-1]), directed=False)
-
-
-def _states_value(parts: list[str], question: str) -> bool:
-    """Whether the last side is the point: `x = 3`, `2^3 = 8` and `m + n = 7`, but not `2x + y = 1`."""
-    left = compact(parts[0])
-    if len(parts) > 2 or structure.is_name(left) or re.match(r"\\(?:lim|int|sum|prod|max|min|det)", left):
-        return True
-    if variables(parts[-1]) or re.search(r"\\(?:theta|alpha|beta|phi)", parts[-1]):
-        return False
-    return not variables(left) or bool(re.search(rf"(?<![\w+-]){re.escape(left)}(?![\w=+^-])", _maths_of(question)))
-
-
-def _maths_of(question: str) -> str:
-    return " ".join(compact(respell(span)) for span in re.findall(r"\$([^$]{1,80})\$", question))
-
-
-def _in_terms_of(name: str | None, value: str, gold_name: str | None) -> str | None:
-    """The answer's value with the gold's argument for its own, or None if the two name different things."""
-    if not name or not gold_name or name == gold_name:
-        return value
-    call, gold_call = (re.fullmatch(r"(.+)(?:\(([a-zA-Z])\)|_\{([a-z])\})", text) for text in (name, gold_name))
-    if call and gold_call and call[1] == gold_call[1]:
-        own, other = call[2] or call[3], gold_call[2] or gold_call[3]
-        if other != own and other in variables(value):
-            return None
-        return re.sub(r"\\[a-zA-Z]+|[a-zA-Z]", lambda found: other if found[0] == own else found[0], value)
-    heads = {call[1] if call else name, gold_call[1] if gold_call else gold_name}
-    if name == re.sub(r"_\{\d\}$", "", gold_name) or gold_name == re.sub(r"_\{\d\}$", "", name):
-        return value  # x_1 is one of the values of x
-    same_thing = len({head.lower() for head in heads}) == 1 or ("y" in heads and bool(call) != bool(gold_call))
-    return value if same_thing else None

@@ -37,7 +37,6 @@ _PREPARATIONS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(?<![\w.])(\d+\.?\d*)e([+-]?\d+)", r"(\1\\cdot 10^{\2})"),
     (r"(\d+(?:\.\d+)?) ?°", r"(\\frac{\1\\pi}{180})"),
     (r"%", r"\\%"),
-    (r"\{([^{}]+)\\choose([^{}]+)\}", r"\\binom{\1}{\2}"),
     # It reads 2(3) and 2\binom{4}{2} as mixed numbers, n(n+1) as a call, and dk as a differential.
     (
         r"(?<=[\d)]) ?(?=[(\[{]|\\(?:binom|gcd|lcm|lfloor|lceil|max|min))|(?<=[)\]])(?<!\[\d\]) ?(?=\d|\\frac)",
@@ -90,12 +89,19 @@ def parse(text: str) -> Any:
     parsed = _convert(text)
     if not isinstance(parsed, sympy.Expr | sympy.MatrixBase):
         raise ValueError("not an expression")
+    if r"\sqrt[" in text:
+        parsed = parsed.replace(_is_odd_root_of_negative, lambda root: (-1) ** root.exp.p * (-root.base) ** root.exp)
     # dy/dx is an unknown of its own; sympy would take y for a constant and make it 0.
     rates = (rate for rate in parsed.atoms(sympy.Derivative) if not rate.expr.has(*rate.variables))
     parsed = parsed.xreplace({rate: sympy.Symbol(str(rate)) for rate in rates})
     if parsed.has(sympy.Sum, sympy.Product):
         return parsed
     return parsed.xreplace({sympy.Symbol("i"): sympy.I})
+
+
+def _is_odd_root_of_negative(part: Any) -> bool:
+    """People mean the real root, and sympy a complex one."""
+    return bool(part.is_Pow and part.exp.is_Rational and part.exp.q % 2 and part.exp.q > 1 and part.base.is_negative)
 
 
 def _convert(text: str) -> Any:

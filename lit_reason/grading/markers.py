@@ -12,15 +12,17 @@ HEADER = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 LABEL = re.compile(
-    rf"(?<![a-z])answer(?: (?:to|for) problem)?{_NUMBER}[*_}} \t]{{0,4}}(?:[:：]|=(?= ?\$?\\boxed)|(?=\$?\\boxed))",
+    rf"(?<![a-z])answer(?: (?:to|for) problem|\}}(?=_))?{_NUMBER}[*_}} \t]{{0,4}}"
+    r"(?:[:：]|=(?= ?\$?\\boxed)|(?=(?:(?:is|should be|would be) )?\$?\\boxed))",
     re.IGNORECASE,
 )
 THINK_TAG = re.compile(r"<(/?)think>")
 BOX = r"\\(?:boxed|fbox)(?![a-zA-Z])"
 # What instructions put in a box to show the format.
-PLACEHOLDER = r"\{\s{0,3}(?:\.{2,4}|…|\\[lc]?dots)?\s{0,3}\}"
+PLACEHOLDER = r"\{\s{0,3}(?:\.{2,4}|…|\\[lc]?dots|\?|<?(?:your )?(?:final )?answer(?: here)?>?)?\s{0,3}\}"
 
 _BOX_OPENING = re.compile(rf"{BOX}(?!{PLACEHOLDER})\s{{0,8}}\{{")
+_JUST_OPENED = re.compile(rf"{BOX}\{{ ?(?:\\text[a-z]{{0,2}}\{{ ?)?\Z")
 _BRACE = re.compile(rf"(?P<box>{_BOX_OPENING.pattern})|\\[\\{{}}]|[{{}}]")
 
 
@@ -38,8 +40,12 @@ def find_markers(text: str) -> list[Marker]:
     fences = [Marker("end_think" if tag[1] else "think", *tag.span()) for tag in THINK_TAG.finditer(text)]
     if "ROBLEM" in text or re.search(r"roblem[ \t_~#({]{0,4}[0-9]", text):  # far faster than the full patterns
         fences += [Marker("header", *found.span(), int(found["number"]) - 1) for found in HEADER.finditer(text)]
-    if "NSWER" in text or re.search(r"nswer(?i: to problem| for problem)?[ \t_~#({]{0,4}[0-9]", text):
-        fences += [Marker("label", *found.span(), int(found["number"]) - 1) for found in LABEL.finditer(text)]
+    if "NSWER" in text or re.search(r"nswer(?i: to problem| for problem)?[ \t_~#({}]{0,4}[0-9]", text):
+        fences += [
+            Marker("label", *found.span(), int(found["number"]) - 1)
+            for found in LABEL.finditer(text)
+            if not _JUST_OPENED.search(text, max(found.start() - 20, 0), found.start())  # \boxed{Answer1: 5} is a box
+        ]
     markers: list[Marker] = []
     position = 0
     for fence in sorted(fences, key=lambda marker: marker.start):

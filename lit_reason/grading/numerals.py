@@ -14,13 +14,21 @@ _POWER = re.compile(r"(\d{1,4})\^\{([+-]?\d{1,3})\}")
 _FRACTION = re.compile(
     rf"(\d*)\\frac\{{(-?(?:{_DECIMAL}))\}}\{{(-?(?:{_DECIMAL}))\}}|()({_DECIMAL})/(-?(?:{_DECIMAL}))"
 )
-_REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}")
+_REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar|dot)\{(\d+)\}")
+# 0.\dot{1}4285\dot{7} and 0.333..., with the cycle in parts
+_DOTTED = re.compile(r"(\d*\.\d*)\\dot\{(\d)\}(\d*)\\dot\{(\d)\}|(\d*\.\d*?)(\d{1,6}?)\6{2,}\\dots")
 _MAX_CHARACTERS = 1500  # keeps every value within what Python will print
 _SPELLED = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
-    "eighteen nineteen twenty"
+    "eighteen nineteen"
 )
-NUMBER_WORDS = {word: value for value, word in enumerate(_SPELLED.split())}
+_ONES = _SPELLED.split()
+NUMBER_WORDS = {word: value for value, word in enumerate(_ONES)} | {
+    tens + (joiner + _ONES[ones] if ones else ""): 10 * count + ones
+    for count, tens in enumerate(["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"], 2)
+    for ones in range(10)
+    for joiner in ("", "-")
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +88,10 @@ def _unsigned(text: str) -> Number | None:
         return Number(int(whole or 0) + Fraction(top) / Fraction(bottom))
     if found := _POWER.fullmatch(text):
         return Number(Fraction(found[1]) ** int(found[2]))
+    if len(text) < 100 and (found := _DOTTED.fullmatch(text)):
+        text = rf"{found[1] or found[5]}\bar{{{found[6] or ''.join(found.group(2, 3, 4))}}}"
+    elif re.fullmatch(r"\d*\.\d{4,}\\dots", text):
+        return _unsigned(text.removesuffix(r"\dots"))
     if found := _REPEATING.fullmatch(text):
         whole, fixed, cycle = found.groups()
         return Number((int(whole + fixed or 0) + Fraction(int(cycle), 10 ** len(cycle) - 1)) / 10 ** len(fixed))

@@ -44,6 +44,8 @@ def lenient_answer(text: str, *, thinking: bool = False) -> str | None:
         return _boxed(text, find_boxes(text, 0, len(text)))
     text = text[:-200] + _SPECIAL_TOKENS.sub("", text[-200:]).rstrip()
     finished = re.search(r"[.!。][*\"')$]{0,3}\Z", text[-4:]) is not None
+    if finished and "</think>" in text and (answer := stated_answer(text.rpartition("</think>")[2])):
+        return answer  # what is said after the think block overrules it
     # A reply that was cut off had moved on from what it said much earlier.
     if answer := stated_answer(
         text, since=0 if finished or text.endswith(("$", r"\]", r"\)")) else len(text) - _RECENT

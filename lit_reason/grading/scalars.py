@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Protocol
 
-from lit_reason.grading.numerals import Number, numbers_match, read_number
+from lit_reason.grading.numerals import NUMBER_WORDS, Number, numbers_match, read_number
 from lit_reason.grading.spelling import TEXT, compact
 from lit_reason.grading.structure import peel, split
-from lit_reason.grading.units import SCALES, Quantity, read_quantity, read_unit, units_agree
+from lit_reason.grading.units import SCALES, Quantity, read_quantity, read_unit, unit_name, units_agree
 from lit_reason.grading.words import as_words, has_prose, variables
 
 _CLOCK = re.compile(r"([01]?\d|2[0-4])(?::([0-5]\d)(?::([0-5]\d))?)?(?:([ap])\.?m\.?)?", re.IGNORECASE)
-_NUMERAL = re.compile(r"(-?)\(?([0-9A-F]*\.?[0-9A-F]+)\)?(?:_\{(\d{1,2})\}|\(?base(\d{1,2})\)?)")
+_BASE = r"\d{1,2}|" + "|".join(list(NUMBER_WORDS)[2:17])
+_NUMERAL = re.compile(
+    r"(-?)(?:\(|\\overline\{)?([0-9A-F]*\.?[0-9A-F]+)[)}]?"
+    rf"(?:_\{{\(?({_BASE})\)?\}}|\(?(?:in)?base({_BASE})\)?)"
+)
 _DATE = re.compile(r"\d{1,4}([/-])\d{1,2}\1\d{2,4}")
 _MEASURED = re.compile(
     r"(?i)nearest|approximat|estimat|\bround(?:ed)? (?:your|to|off)|significant|decimal place|\\mathrm\{~|times ?10\^"
@@ -51,9 +55,22 @@ def same_scalar(answer: str, gold: str, context: Context) -> bool:
         return re.sub(r"\b0", "", compact(answer)) == re.sub(r"\b0", "", compact(gold))
     given, wanted = read_quantity(answer), read_quantity(gold)
     given, wanted = _with_unit_of(given, wanted), _with_unit_of(wanted, given)
+    if _degrees_and_radians(given, wanted, context.question):
+        return context.algebra.same_expression(_in_radians(given), _in_radians(wanted), context.question, Fraction(1))
     if not units_agree(given.unit, wanted.unit):
         return False
     return any(_same_value(given.value, wanted.value, factor, context) for factor in _factors(given, wanted, context))
+
+
+def _degrees_and_radians(given: Quantity, wanted: Quantity, question: str) -> bool:
+    """Whether one angle is in degrees and the other a multiple of pi, and the question is known to ask for neither."""
+    degrees, radians = (given, wanted) if given.unit else (wanted, given)
+    mixed = degrees.unit == {("°", 1)} and not radians.unit and r"\pi" in radians.value and r"\pi" not in degrees.value
+    return mixed and bool(question) and not re.search(r"(?i)degree|radian|convert", question)
+
+
+def _in_radians(angle: Quantity) -> str:
+    return rf"\frac{{({angle.value})\cdot\pi}}{{180}}" if angle.unit else angle.value
 
 
 def _with_unit_of(quantity: Quantity, other: Quantity) -> Quantity:
@@ -96,6 +113,7 @@ def _same_value(answer: str, gold: str, factor: Fraction, context: Context) -> b
 
 
 def _letters(text: str) -> str:
+    text = re.sub(rf"(?<=\d)[ {TEXT}]+([a-zA-Z]+)", lambda found: unit_name(found[1]), text)
     return compact(re.sub(rf"(?<=[a-zA-Z])[.,]|{TEXT}|(?<=\d)(?:st|nd|rd|th)\b", "", text)).casefold()
 
 
@@ -152,6 +170,10 @@ def _same_numeral(answer: str, gold: str, context: Context) -> bool | None:
         (found[1] + found[2] if found else compact(text)).lstrip("0")
         for found, text in ((given, answer), (wanted, gold))
     ]
-    bases = [found and int(found[3] or found[4]) for found in (given, wanted)]
+    bases = [found and _base(found[3] or found[4]) for found in (given, wanted)]
     asked = bases[1] is None and (bases[0] == 10 or re.search(r"(?i)\bbase\b|binary|octal|hexadec", context.question))
     return digits[0] == digits[1] and bool(bases[0] in (None, bases[1]) or asked)
+
+
+def _base(text: str) -> int:
+    return NUMBER_WORDS.get(text) or int(text)

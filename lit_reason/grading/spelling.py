@@ -16,6 +16,8 @@ _SYMBOLS = {
     "∛": r"\sqrt[3] ", "ℝ": r"\mathbb{R}", "ℤ": r"\mathbb{Z}", "ℕ": r"\mathbb{N}", "⌊": r"\lfloor ",
     "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ", "⟨": "(", "⟩": ")", "∠": r"\angle ", "′’": "'", "。": ".",
     "、": ",", "∶": ":", "µ": r"\mu ", "λ": r"\lambda ", "Ω": r"\Omega ", "Δ": r"\Delta ", '"“”`\u200b\ufeff\ue000': "",
+    "ℏ": r"\hbar ", "∧": r"\land ", "∨": r"\lor ", "≡": r"\equiv ", "↦": r"\mapsto ", "或": " or ", "ϵ": r"\epsilon ",
+    "ϕ": r"\phi ", "⊙": r"\odot ",
     # A LaTeX command whose backslash was once read as an escape.
     "\f": r"\f", "\b": r"\b", "\a": r"\a", "\v": r"\v",
 }  # fmt: skip
@@ -36,6 +38,8 @@ _Rewrites = list[tuple[str, str | Callable[[re.Match[str]], str]]]
 _BEFORE_UNWRAPPING: _Rewrites = [
     (r"(?<!\\)\$\s*,\s*\$", ", "),
     (r"\\\$", DOLLAR),
+    (r"<su([pb])>([^<>]*)</su\1>", lambda found: f"{'^' if found[1] == 'p' else '_'}{{{found[2]}}}"),
+    (rf"\\\\\[\d[\d.]*(?:pt|mm|e[mx])\]|\\cr{_END}", r"\\\\"),
     (r"\$|(?<!\\)\\[()\[\]]|^\*\*|\*\*\.?$", ""),
     (r" ?\{ ?, ?\}", "{,}"),
     (r"(?<=\d)(?:,\\!\s*|\{,\}|\\[,! ]|~)(?=\d{3}(?!\d))", ""),
@@ -45,11 +49,17 @@ _BEFORE_UNWRAPPING: _Rewrites = [
     (r"(\\\\)|\\(?:[,;:\s]|q?quad|$)|~", r"\1 "),
     (rf"\\(?:text|mathrm|operatorname)\s*\{{\s*({FUNCTIONS})\s*\}}(?= ?[\w(\\])", r"\\\1 "),
     (r"\\(?:mathrm|text)\{([ei])\}|\\mathrm\{(d)\}|\{\\rm ([eid])\}|\{(e)\}(?=\^)", r" \1\2\3\4"),
+    (rf"\\(?:text)?color ?\{{\w+\}}|\\(?:[lL]arge|[hH]uge|small){_END}", ""),
+    (rf"\{{ ?\\(rm|bf|it){_END}|\\(rm|bf|it) ?\{{", r"\\math\1\2{"),
+    (r"\\(?:mathrm|text) ?\{ ?\\[dt]?frac ?(\{[^{}]*\}) ?(\{[^{}]*\}) ?\}", r"\\frac{\\text\1}{\\text\2}"),
 ]
 _AFTER_UNWRAPPING: _Rewrites = [
     (r"\s+", " "),
-    (r"\\[dtc]frac", r"\\frac"),
+    (r"\\(?:[dtcs]|nice)frac", r"\\frac"),
+    (r"\\var(epsilon|phi|theta)", r"\\\1"),
+    (r"\{([^{}]+)\\choose([^{}]+)\}", r"\\binom{\1}{\2}"),
     (r"\\[dt]binom", r"\\binom"),
+    (r"\\mathbb ([A-Z])", r"\\mathbb{\1}"),
     (r"\*\*", "^"),
     (rf"\\times{_END}|\\ast{_END}|(?<=\d) ?x ?(?=10\^)|(?<!\^)(?<!\^\{{)\*", r"\\cdot "),
     (rf"\\leq?(?:slant)?{_END}|<=", r"\\le "),
@@ -62,23 +72,49 @@ _AFTER_UNWRAPPING: _Rewrites = [
     (r"\\rangle", ")"),
     (r"\\lbrace", r"\\{"),
     (r"\\rbrace", r"\\}"),
+    (r"\\\{ ?\\begin\{(array|aligned)\}(?: ?\{[lcr ]+\})?(.*)\\end\{\1\}(?! ?\\\})", r"\\begin{cases}\2\\end{cases}"),
+    (r"\\lbrack", "["),
+    (r"\\rbrack", "]"),
+    (r"\{:\}|\\colon", ":"),
+    (r"(?<=[\w}] )\( ?(\\approx[^()]*)\)$", r"\1"),
+    (r"\+/-", r"\\pm "),
+    (rf"\\(?:lor|vee){_END}", " or "),
+    (rf"\\land{_END}", " and "),
+    (r"\\bigcup(?![_^])|(?<=[)\]]) ?U ?(?=[(\[])", r"\\cup "),
+    (r"^\\mathbb ?\{R\}(?:[_^]\{?\+\}?|_\{> ?0\})$", r"(0,\\infty)"),
+    (r"^(?:([a-z]) ?: ?)?([a-z]) ?\\mapsto", lambda found: f"{found[1] or 'f'}({found[2]})="),
+    (
+        rf"(?<=\\equiv)([^,]*?)[ (]*(?:\\[pb]?mod|{TEXT}?\bmod) *[{{{TEXT}]?(\w+)[ }})]*(?=,|$| or| and)",
+        r"\1\\pmod{\2}",
+    ),
+    (r":=|\\equiv(?!.*mod)", "="),
     (r"\\varnothing|\\\{ ?\\\}", r"\\emptyset "),
     (rf"\\backslash{_END}", r"\\setminus "),
     (r"\\[lc]dots|\\dots[bcm]?|\.\.\.", r"\\dots "),
-    (rf"\^ ?\{{ ?(?:\\circ|{TEXT}?o) ?\}}|\^ ?\\circ|\\(?:text)?degree{_END}", "°"),
+    (rf"\^ ?\{{ ?(?:\\circ|{TEXT}?o) ?\}}|(?<=\d)\^o\b|\^ ?\\circ|\\(?:text)?degree{_END}", "°"),
+    (r"(?<![\d.])(\d+)° ?(\d\d?) ?(?:'|\^\{\\prime\})$", r"\1\\frac{\2}{60}°"),
+    (r"^\\frac\{(\d+)°\}\{(\d+)\}$", r"\\frac{\1}{\2}°"),
     (rf"\\%|{TEXT}? ?\b(?:per ?cent(?:age)?|pct)\b", "%"),
     (rf"(?<![a-zA-Z\\])(?:[iI]nfinity|inf|oo){_END}", r"\\infty "),
     (r"(^|[(\[,=] ?)\+ ?(?=\\infty|\d)", r"\1"),
     (rf"(?<![a-zA-Z\\])(sqrt|pi|{FUNCTIONS}){_END}(?! [a-z]{{3}})(?<!sec)", r"\\\1"),
     (rf",? ?{TEXT}? ?(?<![a-zA-Z\\])(and|or)(?![a-z]) ?", r" \1 "),
     (rf"([_^]\{{?) ?{TEXT}", r"\1"),
+    (r"(?<=\\log)_(\d)(\d++)(?! ?[\w({\\^])", r"_{\1} \2"),
     (r"(\\sqrt(?:\[\d\])?) ?\(((?:[^()]|\([^()]*\))*)\)", r"\1{\2}"),
     (r"(\\sqrt(?:\[\d\])?) ?(\d+(?:\.\d+)?|[a-zA-Z]|\\pi)", r"\1{\2}"),
     (r"\^ ?\(([^()]*)\)", r"^{\1}"),
     (r"([_^]) ?(-?\d+(?:\.\d+)?|[a-zA-Z])", r"\1{\2}"),
-    (r"\\(vec|hat|bar|dot|overline) (\w)", r"\\\1{\2}"),
-    (r"\\frac ?(\w|\\pi)", r"\\frac{\1}"),
-    (r"\\frac ?(\{(?:[^{}]|\{[^{}]*\})*\}) ?(\w|\\pi)", r"\\frac\1{\2}"),
+    (r"\\(vec|hat|bar|dot|overline)(?: |(?=\d))(\w)", r"\\\1{\2}"),
+    (r"(\\frac|\\binom) ?(\w|\\pi)", r"\1{\2}"),
+    (r"(\\frac|\\binom) ?(\{(?:[^{}]|\{[^{}]*\})*\}) ?(\w|\\pi)", r"\1\2{\3}"),
+    # A binomial coefficient, but C_1^2 and C_v^2 are squares.
+    (rf"{TEXT}?(?<![a-zA-Z])C ?_\{{([\d +-]*n[\d +-]*|[3-9]|\d\d+)\}} ?\^\{{([^{{}}]+)\}}", r"\\binom{\1}{\2}"),
+    (r"\\sqrt ?(\\frac\{[^{}]*\}\{[^{}]*\})", r"\\sqrt{\1}"),
+    (r"^(\([^()]*,[^()]*\)) ?\^(?:\{ ?(?:T|\\top) ?\}|\\top)$", r"\1"),  # a tuple is neither a row nor a column
+    (rf"\\frac\{{ ?({TEXT}[^{{}}]*)\}}\{{ ?({TEXT}[^{{}}]*(?:\{{\d\}} ?)?)\}}$", r" \1/\2"),  # a unit
+    (rf"(?<=[\d}}]) ?{TEXT}?([MRL]) ?_\{{?\\odot ?\}}?$", rf" {TEXT}\1sun"),
+    (r"\\AA\b", "Å"),
     (r"(?<![\d.])(\d+) (\d+) ?/ ?(\d+)", r"\1\\frac{\2}{\3}"),
     (r"(?<![\d.])\d{1,3}(?: \d{3})+(?!\d)", lambda found: found[0].replace(" ", "")),
     (r"\. ?(?=[)\]/])", ""),
@@ -96,7 +132,7 @@ def respell(text: str) -> str:
         return text
     text = _SCRIPTS.sub(lambda found: f"{'^' if found[1] else '_'}{{{unicodedata.normalize('NFKC', found[0])}}}", text)
     text = unicodedata.normalize("NFKC", text.translate(_TRANSLATION)).strip()
-    if "matrix" not in text and "array" not in text:
+    if not re.search("matrix|array|cases|align|gathered", text):
         text = re.sub(r"\\\\(?=[a-zA-Z{}%])", r"\\", text)
     for pattern, replacement in _STEPS[0]:
         text = pattern.sub(replacement, text)

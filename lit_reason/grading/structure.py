@@ -2,8 +2,9 @@
 
 import re
 from functools import lru_cache
+from itertools import product
 
-from lit_reason.grading.numerals import GROUPED
+from lit_reason.grading.numerals import GROUPED, read_number
 from lit_reason.grading.spelling import DOLLAR, TEXT, compact, trim
 
 _END = "(?![a-zA-Z])"
@@ -23,7 +24,10 @@ _NAME = re.compile(
     rf"\|?{_SIMPLE_NAME}\|?(?:[:/]{_SIMPLE_NAME})*|\\frac\{{{_SIMPLE_NAME}\}}\{{{_SIMPLE_NAME}\}}"
     rf"|\({_SIMPLE_NAME}(?:,{_SIMPLE_NAME})+\)|\[[A-Z]+\]"
 )
-_LABEL = re.compile(rf"^([A-Za-z][a-z]{{2,}}(?: [A-Za-z]+)*(?: \d)?)[ {TEXT}]*:")
+_LABEL = re.compile(rf"^([A-Za-z][a-z]{{2,}}(?: [A-Za-z]+)*(?: ?\d)?)[ {TEXT}]*:")
+_STACKED = re.compile(r"\\begin\{(cases|aligned|align\*?|gathered)\}(.*)\\end\{\1\}")
+_PROGRESSION = re.compile(r"(-?\d{1,9}),(-?\d{1,9}),(?:-?\d{1,9},)*\\dots,?(?:-?\d{1,9},)*(-?\d{1,9})")
+_MAX_TERMS = 100
 
 
 @lru_cache(maxsize=16384)
@@ -76,17 +80,54 @@ def items(text: str) -> list[str]:
         text = outer[1]
     elif _ONE_NUMBER.fullmatch(text) and " or " not in text and " and " not in text:
         return [text]
-    members = []
-    for member in split(text, COMMA):
-        if len(re.findall(rf"\\pm{_END}", member)) == 1:
-            for plus, minus in ("+-", "-+"):
-                signed = member.replace(r"\pm", plus).replace(r"\mp", minus)
-                members.append(re.sub(r"(^|[=({,] ?)\+ ?", r"\1", signed))
-        else:
-            members.append(member)
+    members = [signed for member in _system(text) or _terms(text) or split(text, COMMA) for signed in _signs(member)]
     # A solution given twice is one solution, but a repeated number may be a double root or another part's answer.
     solutions = {compact(member): index for index, member in enumerate(members) if sequence(member)}
     return [member for index, member in enumerate(members) if solutions.get(compact(member), index) == index]
+
+
+def _signs(member: str) -> list[str]:
+    """`\\pm` written out. `\\mp` follows it; several `\\pm` are free of each other, but in a tuple nobody can tell."""
+    count = len(re.findall(rf"\\pm{_END}", member))
+    if not count and len(re.findall(rf"\\mp{_END}", member)) == 1:
+        return _signs(member.replace(r"\mp", r"\pm"))
+    if not 0 < count <= (1 if "," in member or r"\mp" in member else 3):
+        return [member]
+    members = []
+    for signs in product("+-", repeat=count):
+        signed = member.replace(r"\mp", "-" if signs[0] == "+" else "+")
+        for sign in signs:
+            signed = re.sub(rf"\\pm{_END}", sign, signed, count=1)
+        members.append(re.sub(r"(^|[=({,] ?)\+ ?", r"\1", signed))
+    return members
+
+
+def _terms(text: str) -> list[str] | None:
+    """`1, 3, \\dots, 9` written out, if even steps pass through every term that is shown."""
+    found = _PROGRESSION.fullmatch(compact(text)) if r"\dots" in text else None
+    if not found or not (step := int(found[2]) - int(found[1])):
+        return None
+    terms = [str(term) for term in range(int(found[1]), int(found[3]) + step, step)[:_MAX_TERMS]]
+    head, tail = (part.strip(",").split(",") for part in found[0].split(r"\dots"))
+    return terms if terms[: len(head)] == head and terms[-len(tail) :] == tail else None
+
+
+def _rows(text: str) -> list[str]:
+    found = _STACKED.fullmatch(text)
+    rows = (row.strip(f" ,;.{TEXT}") for row in found[2].split("\\\\")) if found else ()
+    return [row for row in rows if row]
+
+
+def _system(text: str) -> list[str] | None:
+    """The equations that are stacked behind a brace."""
+    rows = [trim(re.sub(r"^&|& ?(?==)", "", row)) for row in _rows(text)]
+    return rows if len(rows) > 1 and all(row.count("=") == 1 and "&" not in row for row in rows) else None
+
+
+def cases(text: str) -> list[str] | None:
+    """Each branch of a piecewise function as the pair of its value and its condition."""
+    rows = [re.split(rf"[ ,{TEXT}]*&[ {TEXT}]*(?:(?:if|for|when)\b)?", row) for row in _rows(text)]
+    return [f"({{{row[0]}}},{{{trim(row[1])}}})" for row in rows] if all(len(row) == 2 for row in rows) else None
 
 
 def sequence(text: str) -> tuple[str, list[str]] | None:
@@ -113,12 +154,17 @@ def is_name(text: str) -> bool:
 
 def sides(text: str) -> list[str]:
     """The sides of an equation, where `Total: 5` and `x \\in S` count as equations."""
-    return split(_LABEL.sub(r"\1=", text), EQUALS)
+    parts = split(_LABEL.sub(r"\1=", text), EQUALS)
+    turned = len(parts) == 2 and re.fullmatch(r"[a-df-hj-z]", parts[1]) and read_number(parts[0]) and "=" in text
+    return parts[::-1] if turned else parts  # 5 = x
 
 
 def name_of(text: str) -> str | None:
     parts = sides(text)
-    return compact(parts[0]) if len(parts) > 1 and is_name(parts[0]) else None
+    if len(parts) < 2 or not is_name(parts[0]):
+        return None
+    extreme = re.fullmatch(r"(?i)\\?(max|min)(?:imum)?(?:value)?", compact(parts[0]))
+    return extreme[1].lower() if extreme else compact(parts[0])
 
 
 def as_assignments(text: str) -> list[str] | None:

@@ -18,6 +18,8 @@ from lit_reason.grading.regions import read_region
 _DIGITS = 120
 _STEPPED = (sympy.floor, sympy.ceiling, sympy.Mod, sympy.Max, sympy.Min, sympy.Abs)
 _COUNTING = (sympy.factorial, sympy.binomial, sympy.Sum, sympy.Product)
+_BARE_LOG = re.compile(r"\\log(?! ?_)")
+_COMMON_LOG = re.compile(r"(?i)base[ -]\$?(?:10|ten)|common log|\\log_\{10\}|\\lg")
 _PARAMETER = re.compile(r"[kmnstcCK]\d?")
 
 Arguments = ParamSpec("Arguments")
@@ -54,13 +56,12 @@ class SympyAlgebra:
 
     @_or_else(False)
     def same_expression(self, answer: str, gold: str, question: str, factor: Fraction) -> bool:
-        given, wanted = parse(answer), parse(gold)
-        if factor != 1:
-            given = given * sympy.Rational(factor.numerator, factor.denominator)
-        if given.is_Matrix or wanted.is_Matrix:
-            given, wanted = given.doit(), wanted.doit()
-            return given.shape == wanted.shape and all(map(_equal, given, wanted))
-        return _equal(_renamed(given, wanted, question), wanted)
+        if _same_expression(answer, gold, question, factor):
+            return True
+        # A bare log is to base 10 at school and natural everywhere else.
+        natural = [_BARE_LOG.sub(r"\\ln", text) for text in (answer, gold)]
+        common = _COMMON_LOG.search(question) or (_BARE_LOG.search(question) and r"\ln" in question)
+        return natural != [answer, gold] and not common and _same_expression(natural[0], natural[1], question, factor)
 
     @_or_else(False)
     def same_relation(self, answer: tuple[str, str], gold: tuple[str, str], *, directed: bool) -> bool:
@@ -86,6 +87,16 @@ class SympyAlgebra:
         )
 
 
+def _same_expression(answer: str, gold: str, question: str, factor: Fraction) -> bool:
+    given, wanted = parse(answer), parse(gold)
+    if factor != 1:
+        given = given * sympy.Rational(factor.numerator, factor.denominator)
+    if given.is_Matrix or wanted.is_Matrix:
+        given, wanted = given.doit(), wanted.doit()
+        return given.shape == wanted.shape and all(map(_equal, given, wanted))
+    return _equal(_renamed(given, wanted, question), wanted)
+
+
 def _pieces(region: Any) -> list[tuple[Any, Any, bool, bool]]:
     """The ends of each interval or point, from left to right."""
     pieces = []
@@ -102,7 +113,8 @@ def _renamed(given: Any, wanted: Any, question: str) -> Any:
     own, missing = (
         sorted(one.free_symbols - other.free_symbols, key=str) for one, other in ((given, wanted), (wanted, given))
     )
-    if not question or len(own) != len(missing):
+    is_constant = {symbol.name for symbol in own + missing} == {"c", "C"}
+    if not (question or is_constant) or len(own) != len(missing):
         return given
 
     def unused(symbol: Any) -> bool:
@@ -193,7 +205,7 @@ def _close(given: Any, wanted: Any) -> bool:
     difference = given - wanted
     if difference.is_Rational:
         return bool(difference == 0)
-    if 0 in (given, wanted) and not difference.has(sympy.Add):
+    if not difference.has(sympy.Add):
         return bool(difference.is_zero)  # tiny is not zero, and without a sum nothing cancels
     scale = 1 if 0 in (given, wanted) else abs(wanted.evalf(15))
     return all(

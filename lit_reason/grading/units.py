@@ -29,6 +29,7 @@ _ALSO_PRODUCTS = {"mg", "ms", "nm", "dm", "pc", "ha", "um", "qt", "Pa"}
 _QUALIFIERS = {*NUMBER_WORDS, *SCALES, "or", "and", "not", "maybe", "if", "unless", "except", "than", "least"}
 _QUALIFIERS |= {"most", "plus", "minus", "over", "root", "factorial", "half", "halve", "third", "fourth", "fifth"}
 _QUALIFIERS |= {"tenth", "hundredth", "thousandth", "negative", "wrong", "incorrect", "but", "to", "through", "is"}
+_QUALIFIERS |= {"sixth", "seventh", "eighth", "ninth", "lakh", "crore", "bn", "no", "perhaps", "possibly"}
 
 _CURRENCY = re.compile(rf"(-?) ?([{DOLLAR}€£¥₹]) ?(.+)")
 _UNIT_START = re.compile(rf"(?:\\mu ?)?{TEXT}|[°%{DOLLAR}€£¥¢Å]|\\Omega|(?<=[\d}} ])(?<!\\)[a-zA-Z]{{2,}}")
@@ -93,7 +94,7 @@ def read_unit(text: str) -> Unit | None:
                 return None
             if len(word) == 1 and word.islower() and word.isascii() and word not in _UNITS:
                 return None  # a variable in an upright font
-            powers.append((_name(word), sign * pending))
+            powers.append((unit_name(word), sign * pending))
             pending = 1
     # "units" names no unit, and degrees Celsius are no angle.
     temperature = any(name in ("C", "F", "K") for name, _ in powers)
@@ -111,8 +112,9 @@ def units_agree(first: Unit, second: Unit) -> bool:
 _DEGREES_OF_TEMPERATURE = [{frozenset({("°", 1)}), frozenset({(scale, 1)})} for scale in "CF"]
 
 
-def _name(word: str) -> str:
-    if word in _UNITS or len(word) < 3:
+def unit_name(word: str) -> str:
+    """One name for all the ways to write a unit."""
+    if word in _UNITS or len(word) < 3 or not (word.isupper() or word[1:].islower()):  # mPa is not MPa
         return _UNITS.get(word, word)
     singular = word.lower().removesuffix("s")
     return _UNITS.get(word.lower()) or _UNITS.get(singular, singular)
@@ -129,5 +131,5 @@ def _starts_unit(token: str, value: str) -> bool:
         return read_number(value) is not None
     if not (token.isascii() and token.isalpha()):
         return True
-    named = (_name(token) in _KNOWN or token in _SPELLED_OUT or token == "sq") and token not in _ALSO_PRODUCTS
+    named = (unit_name(token) in _KNOWN or token in _SPELLED_OUT or token == "sq") and token not in _ALSO_PRODUCTS
     return (named or is_word(token)) and bool(read_number(value) or (len(token) > 3 and re.search(r"\d|\\pi", value)))

@@ -7,10 +7,10 @@ from lit_reason.grading.spelling import TEXT
 _PHRASE = re.compile(rf"(?:[^\W\d_]|[ ,.!'{TEXT}]|(?<=\w\w)-(?=\w\w))+")
 _LETTERS = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]+")
 _SUBSCRIPT_OR_ENVIRONMENT = re.compile(r"(?:_|\\begin|\\end)\{[^{}]*\}")
-_SAME_WORDS = {
-    "true": "yes", "false": "no", "no solutions": "none", "no solution": "none", "empty": "none", "empty set": "none",
-    "does not exist": "none", "dne": "none",
-}  # fmt: skip
+_SAME_WORDS = {"true": "yes", "false": "no"}
+_NOTHING = re.compile(
+    r"(?:there (?:is|are) )?no (?:(?:real )?solutions?|such \w+)(?: exists?)?|empty(?: set)?|does not exist|dne"
+)
 
 
 def as_words(text: str) -> str | None:
@@ -23,7 +23,7 @@ def as_words(text: str) -> str | None:
     if words != ["no"] and max(map(len, words), default=0) < 3:
         return None
     phrase = " ".join(words[1:] if len(words) > 1 and words[0] in ("a", "an", "the") else words)
-    return _SAME_WORDS.get(phrase, phrase)
+    return "none" if _NOTHING.fullmatch(phrase) else _SAME_WORDS.get(phrase, phrase)
 
 
 def is_word(letters: str) -> bool:

@@ -154,6 +154,82 @@ x=1 \text{ or } x=2 == x \in \{1,2\} ; x_1=2, x_2=1
 \frac{1}{2} \text{ OR } \frac{2}{4} == 0.5
 So it is $\boxed{7}$. == 7
 15 != 1 5 ; 1\frac{5}{1}
+\frac{3}{4} == \nicefrac{3}{4} ; {\bf 3/4} ; \color{red}{0.75} ; \textcolor{red}{0.75} ; \large \frac34 ; \sim 0.75
+7 == 7 = x ; x := 7 ; \text{Answer1: } 7 ; \frac{14}{2} = 7.0
+7 != x = 7 = 5 ; 7\text{ sevenths} ; 7 \text{ lakh} ; 7 \text{ no wait} ; 7 \text{ possibly thirty}
+42 == forty-two ; \text{forty two}
+42 != forty ; twenty-four
+\frac{7}{3} == 2.\dot3 ; 2.333\ldots ; 2.\overline3
+\frac{7}{3} != 2.3\dots ; 2.\dot4
+\frac{1}{7} == 0.\dot{1}4285\dot{7} ; 0.142857\dots
+-2 == \sqrt[3]{-8}
+2 != \sqrt[3]{-8} ; \sqrt[4]{-16}
+1 == \sqrt[3]{2+\sqrt5}+\sqrt[3]{2-\sqrt5}
+\frac{\sqrt3}{2} == \sqrt\frac34
+2^{2024} != 2^{2024}+\sqrt2
+22.5^\circ == 22^\circ 30' ; \frac{45^\circ}{2} ; 22.5^o
+22.5^\circ != 22^\circ 50' ; 22^\circ 5'
+60 \text{ km/h} == 60 \frac{\text{km}}{\text{h}} ; 60\ \mathrm{\frac{km}{h}} ; 60\,{\rm km/h}
+60 \text{ km/h} != 60 \frac{\text{m}}{\text{s}} ; 60 \frac{\text{h}}{\text{km}} ; 60 \AA ; 60 M_\odot
+60 == 60 M_\odot ; 60 \AA ; 60 \rm{cm} ; 60 \frac{\mathrm{m}}{\mathrm{s}^2}
+60 M_\odot != 60 L_\odot
+5 \text{ mPa} != 5 \text{ MPa}
+1 \text{ hour } 30 \text{ minutes} == 1 \text{ h } 30 \text{ min}
+1 \text{ hour } 30 \text{ minutes} != 1 \text{ h } 30 \text{ s} ; 1 \text{ h } 20 \text{ min}
+1011_2 == 1011_{\text{two}} ; 1011_{(2)} ; \overline{1011}_2 ; 1011\text{ in base 2}
+1011_2 != 1011_{\text{three}} ; 1011_{(3)}
+3:45 == 3{:}45 ; 3\colon45
+\pm 3 == +/-3 ; \mp3
+\pm1\pm i == 1+i, 1-i, -1+i, -1-i
+\pm1\pm i != 1+i, -1-i
+\pm1\mp i == 1-i, -1+i
+(1,2) == y=2, x=1 ; (y,x)=(2,1) ; P(1,2) ; (1,2)^T ; \begin{cases}x=1\\y=2\end{cases}
+(1,2) == \left\{\begin{array}{l}x=1 \\ y=2\end{array}\right. ; \begin{aligned}x&=1,\\y&=2\end{aligned}
+(1,2) != y=1, x=2 ; (y,x)=(1,2) ; x=1, x=2 ; b=1, a=2 ; P(2,1) ; \begin{cases}x=2\\y=1\end{cases}
+A(1,2) != B(1,2)
+1,3,5,7,9 == 1,3,\dots,9 ; \{1, 3, 5, \ldots, 7, 9\}
+1,3,5,7,9 != 1,2,\dots,9 ; 1,3,\dots,8 ; 1,3,\dots ; 1,3,6,\dots,9 ; 1,1,\dots,9 ; 1,3,\dots,999999999
+\text{(a) } 3, \text{(b) } 5 == 3, 5 ; \text{(a) }3 \text{ (b) } 5 ; (1)\ 3;\ (2)\ 5
+\text{(a) } 3, \text{(b) } 5 != \text{(a) } 5, \text{(b) } 3 ; 5, 3 ; 3 ; A
+\text{max}=3, \text{min}=1 == \max=3,\min=1 ; \text{minimum}: 1, \text{maximum}: 3
+\text{max}=3, \text{min}=1 != \text{maximum}: 1, \text{minimum}: 3 ; \min=3,\max=1
+(-1,3] == x>-1 \land x \le 3 ; -1 < x \le 3, x \in \mathbb{R}
+(-1,3] != x>-1 \lor x \le 3 ; -1 < x \le 3, x \in \mathbb{Z}
+(-\infty,0)\cup(1,\infty) == x<0 \vee x>1 ; (-\infty,0) U (1,\infty) ; (-\infty,0)\bigcup(1,\infty)
+(0,\infty) == \mathbb{R}^+ ; \mathbb{R}_{>0}
+\begin{pmatrix}1\\-3\end{pmatrix} == \begin{pmatrix}1\\[4pt]-3\end{pmatrix} ; \begin{pmatrix}1\cr-3\end{pmatrix}
+f(x)=2x+1 == x\mapsto 2x+1 ; f(x)\equiv 2x+1 ; f: t \mapsto 2t+1
+f(x)=2x+1 != f(x)=2x+1 \text{ for all negative } x
+f(x)=x+c == f(x)=x+C
+y-1=2(x-3) == 2x-5
+y-1=2(x-3) != 2x-6 ; 2(x-3) ; x
+\begin{cases}x&x>0\\0&x\le0\end{cases} == \begin{cases}0, & \text{if } x\le0\\x, & \text{if } 0<x\end{cases}
+\begin{cases}x&x>0\\0&x\le0\end{cases} != \begin{cases}0&x>0\\x&x\le0\end{cases} ; \begin{cases}x&x>0\end{cases}
+\ln 2 == \log 2 ; \frac12\log4
+\ln 2 != \log_{10} 2 ; \log 3
+\log_2 3 == \log_23
+\binom{2n}{n} == C_{2n}^{n} ; {2n\choose n} ; \mathrm{C}_{2n}^n
+120 == C_{10}^3
+C_1^2 == C_1 \cdot C_1
+\hbar\epsilon_0\cos\phi == ℏ\varepsilon_0\cos\varphi
+3^x == 3<sup>x</sup>
+n \equiv 1 \pmod 4 == n\equiv1\ (\mathrm{mod}\ 4) ; n \equiv 1 \bmod 4 ; n ≡ 1 (mod 4)
+n \equiv 1 \pmod 4 != n\equiv3\pmod4 ; n\equiv1\pmod8 ; 1 ; n=1
+(C) != c) 1 d) 2 ; (C) \text{ is wrong}
+Yes == \text{Yes, it is} ; \text{Yes. The series converges}
+Yes != \text{Yes, but no} ; \text{Yes, it is not} ; \text{Yes, or no} ; \text{No, it is} ; \text{Yes, if } n = 1
+No == \text{No, it does not} ; \text{No, no such map exists}
+No != \text{No, yes} ; \text{No, unless it is finite}
+\text{Alice and Bob} != \text{Alice or Bob}
+\infty == \text{infinite} ; \text{Infinitely many}
+2.5 == \frac52 \text{ or } 2.5 ; \frac52 \ (\approx 2.5)
+2.5 != \frac52 \text{ or } 2.6 ; 3 \ (\approx 2.5)
+\emptyset == \text{No real solutions} ; \text{no such } n ; \text{There are no solutions}
+\emptyset != \text{no other solutions}
+2^{n-1} == a_n = 2^{n-1} \text{ for } n\ge1 ; 2^{n-1}\ (n \geq 1)
+2^{n-1} != 2^{n-1} \text{ for } n\ge10
+\frac{n(n-1)}{2} == C_n^2 ; \binom n2
+\mathbb{Z}_2 == \mathbb Z_{2}
 """
 
 CITIES = "Which is the capital?\n(A) Lyon\n(B) Paris\n(C) Nice\n(D) Paris and Lyon"
@@ -187,6 +263,11 @@ def test_kinds(grader, line):
         ("Write it in base 8.", "52", ["52_8"], ["42"]),
         ("Find $m+n$.", "7", ["m + n = 7"], ["m - n = 7"]),
         (r"Solve $\sin x = 0$.", r"k\pi", [r"n\pi", r"x = n\pi, n \in \mathbb{Z}"], [r"2n\pi", r"x\pi"]),
+        ("Find the pair $(n, k)$.", "(1,2)", ["k=2, n=1"], ["k=1, n=2"]),
+        ("Find the angle.", r"\frac{\pi}{6}", [r"30^\circ"], ["30", r"60^\circ"]),
+        ("Find the angle.", r"90^\circ", [r"\frac{\pi}{2}"], [r"\frac{\pi}{3}", r"90\pi"]),
+        ("Find the angle in degrees.", r"90^\circ", ["90"], [r"\frac{\pi}{2}"]),
+        ("Logarithms are to base 10.", r"\log 2", [r"\log_{10} 2"], [r"\ln 2"]),
         ("A shell has radii $r$ and $R$.", "2R", ["R + R"], ["2r"]),
         ("Express it through $k$ and $n$.", "k+1", ["1+k"], ["n+1"]),
     ],

@@ -40,6 +40,10 @@ def segments(text, count, **options):
         ("<think>" + ONE + "### Problem 2\nhm", ("1", None), False),
         ("<think>Answer 1: \\boxed{8} Answer 2: \\boxed{9}</think>" + ONE + TWO, ("1", HALF), True),
         (ONE + "The format is Answer 1: \\boxed{...}, Answer 2: \\boxed{}", ("1", None), False),
+        ("<think>" + ONE + "I must write Answer1: \\boxed{answer}", ("1", None), False),
+        ("<think>So Answer1 is \\boxed{1}, and Answer2 should be \\boxed{2}. Wait", ("1", "2"), False),
+        ("\\[\\text{Answer}_1: \\boxed{1}\\]\n\\[\\text{Answer}_2: \\boxed{2}\\]", ("1", "2"), True),
+        ("\\boxed{Answer1: 1}\n\\boxed{\\text{Answer2: } 2}", ("Answer1: 1", "\\text{Answer2: } 2"), False),
         ("", (None, None), False),
     ],
 )
@@ -115,6 +119,7 @@ def test_segments_of_thinking_models():
         ("She has 12 apples and then we", None),
         ("First we multiply.\nThat gives 3 * 4 = 12", None),
         ("<think>It may be 12.", None),
+        ("<think>Is it \\boxed{3}?</think>The answer is 12.", "12"),
         ("So the answer is \\boxed{12", None),
     ],
 )
