@@ -1,9 +1,10 @@
 """Time and memory of reading a file of problems, at two sizes, in each format.
 
-python scripts/benchmark_reading.py [--problems 100000] [--formats jsonl json csv parquet xlsx]
+python scripts/benchmark_reading.py [--problems 100000] [--repeats 3] [--formats jsonl json csv parquet xlsx]
 
 Each reading runs in a new process. Libraries are imported before the clock starts, and memory is the rise of the peak
 resident size during the reading, so that fixed costs do not flatter the ratios. Time is that process's CPU time.
+The two sizes take turns, and each figure is the median of its repeats.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import csv
 import json
 import multiprocessing
 import resource
+import statistics
 import sys
 import tempfile
 import time
@@ -75,6 +77,7 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", type=int, default=100_000, help="the smaller size; the larger is ten times it")
+    parser.add_argument("--repeats", type=int, default=3)
     formats = ["jsonl", "json", "csv", "parquet", "xlsx"]
     parser.add_argument("--formats", nargs="+", choices=formats, default=formats)
     options = parser.parse_args()
@@ -84,12 +87,11 @@ def main() -> None:
     ]
     for suffix in options.formats:
         with tempfile.TemporaryDirectory() as folder:
-            tiny, path = Path(folder, f"tiny.{suffix}"), Path(folder, f"problems.{suffix}")
-            in_new_process(write, tiny, 2)
-            results = []
-            for count in sizes:
+            paths = {count: Path(folder, f"{count}.{suffix}") for count in (2, *sizes)}
+            for count, path in paths.items():
                 in_new_process(write, path, count)  # a child inherits its parent's peak, so that must stay low
-                results.append(in_new_process(measure, path, count, tiny))
+            runs = [in_new_process(measure, paths[count], count, paths[2]) for count in sizes * options.repeats]
+        results = [list(map(statistics.median, zip(*runs[turn::2], strict=True))) for turn in (0, 1)]
         figures = [(small, large, large / max(small, 1e-3)) for small, large in zip(*results, strict=True)]
         lines.append([suffix, *(f"{value:.1f}" for three in figures for value in three)])
     print(table(lines))

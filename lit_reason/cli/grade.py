@@ -5,40 +5,23 @@ import itertools
 import json
 import math
 import os
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from lit_reason.cli.parsing import call_with_flags
-from lit_reason.data.cells import Unusable, gold_of, question_of, text_of
-from lit_reason.data.columns import Column, Columns
-from lit_reason.data.tables import read_rows
+from lit_reason.data.responses import SavedResponse, read_responses
 from lit_reason.errors import UserError, require
 from lit_reason.grading.grader import Grader
 from lit_reason.grading.reply import read_reply
-from lit_reason.records import Problem
 
 _BATCH_ROWS = 256
 _LINES_SHOWN = 10
-# The first name that a file has is taken.
-_NAMES = {
-    "gold": "gold gold_answer ground_truth reward_model.ground_truth expected_answer reference target gt answer",
-    "response": "response completion model_response model_output output generation prediction",
-    "question": "question problem prompt input",
-}
-
-
-@dataclass(frozen=True)
-class _Saved:
-    line: int
-    row: dict[str, Any]
-    problem: Problem
-    response: str
 
 
 def grade(
@@ -55,7 +38,7 @@ def grade(
     """Score saved responses against their golds, and print a summary.
 
     Args:
-        file: A table with the columns `gold` and `response`. A `question` or `problem` column is used if it is there.
+        file: A table with the columns `gold` and `response`. Any `question` is used. FILE:SHEET picks a sheet.
         output: A JSON Lines file for the rows, in order, with `answer` and `correct` added.
         lenient: Also read answers from prose ("the answer is ..."). By default only a box counts, as in training.
         gold_column: The column that holds the gold answer, if it is not found by itself.
@@ -64,14 +47,16 @@ def grade(
         workers: Processes for symbolic comparisons.
         timeout_seconds: Processor time for one symbolic comparison. Past it the answer counts as wrong.
     """
-    source = Path(file).expanduser()
-    responses = _read(source, {"gold": gold_column, "response": response_column, "question": question_column})
+    source, part = _file_and_part(file)
+    named = {"gold": gold_column, "response": response_column, "question": question_column}
+    responses = read_responses(source, part, named)
+    total = sum(1 for _ in read_responses(source, part, named)) if sys.stderr.isatty() else None  # for the bar
     counts: Counter[str] = Counter()
     no_gold: list[int] = []
     with (
         contextlib.closing(Grader(workers, timeout_seconds)) as grader,
         _replacing(output, source) as sink,
-        tqdm(desc="grading", unit=" rows", disable=None, leave=False) as bar,
+        tqdm(desc="grading", total=total, unit=" rows", disable=None, leave=False) as bar,
     ):
         while batch := list(itertools.islice(responses, _BATCH_ROWS)):
             answers = [read_reply(saved.response, 1, lenient=lenient).answers[0] for saved in batch]
@@ -83,57 +68,11 @@ def grade(
     _print_summary(counts, no_gold, grader.failures, lenient)
 
 
-def _read(source: Path, named: dict[str, str | None]) -> Iterator[_Saved]:
-    rows = read_rows(source)
-    first = list(itertools.islice(rows, _BATCH_ROWS))
-    require(first, f"{source} has no rows: give a table with the columns gold and response")
-    columns = Columns([row for _, row in first])
-    gold, response, question = (_column(columns, role, named[role], source) for role in _NAMES)
-    assert gold and response
-    for line, row in itertools.chain(first, rows):
-        try:
-            problem = Problem(question_of(question(row)) if question else "", _gold(gold(row)))
-            reply = _reply(response(row))
-        except Unusable as error:
-            raise UserError(f"{source}: line {line}: {error}: correct or remove it") from error
-        # The output's `answer` is the response's, so a gold under that name needs another.
-        yield _Saved(line, {"gold": gold(row)} | row if gold.name == "answer" else row, problem, reply)
-
-
-def _column(columns: Columns, role: str, name: str | None, source: Path) -> Column | None:
-    found = next(filter(None, map(columns.named, [name] if name else _NAMES[role].split())), None)
-    optional = role == "question" and not name
-    require(
-        found or optional, f"{source} has no column {name or role!r}, only {columns}: name one with --{role}_column"
-    )
-    twin = (
-        found
-        and not name
-        and next((other for other in columns.all if other.key == found.key and other.path != found.path), None)
-    )
-    if (
-        found
-        and twin
-        and any(found(row) != twin(row) for row in columns.sample if {found.path[0], twin.path[0]} <= row.keys())
-    ):
-        raise UserError(f"both {found.name!r} and {twin.name!r} could be the {role}: choose one with --{role}_column")
-    return found
-
-
-def _gold(value: Any) -> str:
-    """The grader reads a gold that is a worked solution, and says if it finds nothing there."""
-    return text_of(value) if type(value) is str and not value.startswith(("['", '["')) else gold_of(value)
-
-
-def _reply(value: Any) -> str:
-    """Text, or the assistant's last message. A model's text is graded whatever it holds."""
-    if isinstance(value, list) and value and isinstance(value[-1], dict) and value[-1].get("role") == "assistant":
-        value = value[-1].get("content")
-    elif isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    if isinstance(value, list):
-        raise Unusable("its response is a list (put each response in a row of its own)")
-    return value if isinstance(value, str) else text_of(value)
+def _file_and_part(file: str) -> tuple[Path, str | None]:
+    """`book.xlsx:Sheet2` as `inspect` reads it: a path that exists is taken whole."""
+    whole = os.path.expanduser(file)  # noqa: PTH111 (pathlib raises on an unknown ~user)
+    path, _, part = whole.rpartition(":")
+    return (Path(path), part) if os.path.lexists(path) and not os.path.lexists(whole) else (Path(whole), None)
 
 
 def _print_summary(counts: Counter[str], no_gold: list[int], killed: int, lenient: bool) -> None:
@@ -147,14 +86,20 @@ def _print_summary(counts: Counter[str], no_gold: list[int], killed: int, lenien
         print(f"warning: {len(no_gold):,} with no usable gold, counted as not correct, at line {lines}")
 
 
-def _json_line(saved: _Saved, answer: str | None, correct: bool) -> str:
+def _json_line(saved: SavedResponse, answer: str | None, correct: bool) -> str:
     row = {name: value for name, value in saved.row.items() if name not in ("answer", "correct")}
     return json.dumps(_finite(row) | {"answer": answer, "correct": correct}, default=str) + "\n"
 
 
-def _finite(row: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN, which is how pandas writes an empty cell."""
-    return {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in row.items()}
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, which is how pandas writes an empty cell, and no infinity, which a log-probability may be."""
+    if isinstance(value, dict):
+        return {name: _finite(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value
 
 
 @contextlib.contextmanager

@@ -19,10 +19,11 @@ class Unusable(Exception):
 
 # In JSON or Python a single backslash makes `\frac` a form feed and `rac`.
 _SWALLOWED_BACKSLASH = re.compile(
-    "\f(?=rac|orall)|\b(?=oxed|egin|inom|eta|ar|mod)|\t(?=(?:imes|heta|riangle)(?![a-z])|(?:ext|extbf|frac){)"
+    "\f(?=rac|orall)|\b(?=oxed|egin|inom|eta|ar|mod)|\r(?=ight(?:arrow|[)\\]}|\\\\])|(?:ho|floor|ceil)(?![a-z]))"
+    "|\t(?=(?:imes|heta|riangle|au)(?![a-z])|(?:ext|extbf|frac){|an(?: ?[\\\\(^]| [a-z](?![a-z])))"
 )
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_LETTER_OF = {"\f": r"\f", "\b": r"\b", "\t": r"\t"}
+_LETTER_OF = {"\f": r"\f", "\b": r"\b", "\t": r"\t", "\r": r"\r"}
 
 # What verl's preprocessing scripts and DAPO's data add. Our own prompt asks for the format.
 _ADDED_BEFORE = re.compile(
@@ -58,9 +59,13 @@ def _clean(text: str) -> str:
             raise Unusable("it has bytes that are not text (save the file as UTF-8)")
         text = unicodedata.normalize("NFC", text).replace("\xa0", " ")
     if not text.isprintable():
-        text = _SWALLOWED_BACKSLASH.sub(lambda found: _LETTER_OF[found[0]], text)
-        text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "")
+        text = restore_commands(text).replace("\r\n", "\n").replace("\r", "\n").replace("\0", "")
     return text.strip()
+
+
+def restore_commands(text: str) -> str:
+    """Put back the backslash of each LaTeX command that was read as an escape."""
+    return _SWALLOWED_BACKSLASH.sub(lambda found: _LETTER_OF[found[0]], text)
 
 
 def unpack(value: Any) -> Any:

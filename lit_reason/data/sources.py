@@ -3,9 +3,11 @@
 # ruff: noqa: PTH100, PTH111, PTH112, PTH113 (pathlib raises on a name that is too long, or an unknown ~user)
 
 import difflib
+import gc
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -137,6 +139,18 @@ def _read_benchmark(name: str, parts: list[str], count: int | None, training: bo
     return replace(found, problems=problems, absent_columns=[])
 
 
+@contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Each would walk all the problems read so far and free none. Young garbage is still collected."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0], thresholds[1], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_without_full_collections()
 def _collect(table: Table, name: str, location: str, named: Mapping[str, str], count: int | None) -> ProblemSet:
     top = list(islice(table.rows, _SAMPLE_ROWS))
     require(top, f"{location} has no rows: it needs a question and an answer in each, under a header if it is a table")

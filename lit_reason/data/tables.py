@@ -17,12 +17,14 @@ _PARQUET, _WORKBOOK = (".parquet", ".pq"), (".xlsx", ".xlsm")
 SUFFIXES = (*_JSON, *_DELIMITED, *_PARQUET, *_WORKBOOK)
 
 
-def read_rows(path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_rows(
+    path: str | Path, part: str | None = None, named: Collection[str] = ()
+) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row with its line or row number, in order. Nothing is left out: a damaged row is an error.
 
     Columns keep their names as written; compare them through `names.column_key`.
     """
-    table = open_table(Path(path).expanduser())
+    table = open_table(Path(path), part, named)
     for entry in table.rows:
         if isinstance(entry, Skipped):
             raise UserError(f"{path}: {table.unit} {entry.line}: {entry.reason}: correct or remove it")

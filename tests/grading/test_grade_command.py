@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 
@@ -54,6 +55,36 @@ def test_a_spreadsheet_export_with_other_names(tmp_path):
     source.write_bytes('\ufeffProblem;answer;Said\r\n"Pick.\n(A) red\n(B) blue";B;\\boxed{blue}\r\n'.encode())
     (row,) = graded(source, "--response_column=said")
     assert (row["gold"], row["answer"], row["correct"]) == ("B", "blue", True)
+
+
+def test_single_backslashes_in_json(tmp_path):
+    source = tmp_path / "in.jsonl"
+    source.write_text(r'{"gold": "\frac{\tau}{\rho}", "response": "\boxed{\frac{\tau}{\rho}}"}')
+    assert [(row["answer"], row["correct"]) for row in graded(source)] == [(r"\frac{\tau}{\rho}", True)]
+
+
+def test_a_gold_that_points_into_a_list_of_choices(tmp_path):
+    picks = [(0, "A"), (1, "blue"), (1, "A"), (1, "1")]
+    rows = [{"choices": ["red", "blue"], "answer": gold, "response": f"\\boxed{{{said}}}"} for gold, said in picks]
+    assert [row["correct"] for row in graded(write(tmp_path / "in.jsonl", rows))] == [True, True, False, False]
+
+
+def test_one_list_of_a_document(tmp_path):
+    (tmp_path / "in.json").write_text(json.dumps({"first": ROWS[:1], "second": ROWS[1:3]}))
+    assert [row["id"] for row in graded(tmp_path / "in.json:second")] == [2, 3]
+
+
+def test_the_output_loses_no_response_and_is_strict_json(tmp_path):
+    source = write(tmp_path / "in.jsonl", [{"gold": "5", "answer": "so \\boxed{5}", "logp": [-math.inf, math.nan]}])
+    assert graded(source, "--response_column=answer") == [
+        {"gold": "5", "response": "so \\boxed{5}", "logp": ["-inf", None], "answer": "5", "correct": True}
+    ]
+
+
+def test_a_terminal_gets_a_bar_with_the_total(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    graded(write(tmp_path / "in.jsonl", ROWS))
+    assert "0/4" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
