@@ -9,16 +9,17 @@ data:
   problems_per_prompt: 2
   prompts_per_step: 4
 prompt:
-  # So small a model rarely keeps the format without an example. Two manners, so that its rollouts try both.
+  # So small a model rarely keeps the format without an example. One solution is short and one is padded: the model
+  # starts by mostly copying the padded one, and has waste to lose.
   example:
+    - question: Mia has 13 plums and gets 2 more. How many plums does Mia have now?
+      solution: Mia has 13 plums and gets 2 more. 13 + 2 = 15.
+      answer: "15"
     - question: Tom has 7 kites and buys 5 more. How many kites does Tom have now?
       solution: >-
         Tom has 7 kites and buys 5 more. 7 + 5 = 12. So Tom has 12 kites now.
-        This means that the final answer to the problem is 12.
+        This means that the final answer to the problem is 12, so that is the number to give.
       answer: "12"
-    - question: Mia has 15 plums and gives away 6. How many plums does Mia have left?
-      solution: Mia has 15 plums and gives away 6. 15 - 6 = 9.
-      answer: "9"
 budget:
   tokens: auto
   tighten: true
@@ -34,4 +35,4 @@ optim:
   lr: 5.0e-4
   micro_batch_tokens: 1536
 trainer:
-  max_steps: 12
+  max_steps: 10

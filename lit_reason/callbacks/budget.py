@@ -27,7 +27,7 @@ class BudgetEnforcer(StepWatcher):
         tokens: The training budget. `auto` is the median length of the starting policy's rollouts.
         eval_tokens: The limit in evaluation and in calibration. The context window lowers it where it must.
         tighten: Follow the median length down while accuracy is above the starting policy's, and else relax.
-        calibration_prompts: The prompts, of two rollouts each, on which `auto` and `tighten` measure the starting policy.
+        calibration_prompts: The prompts, of two rollouts each, on which `auto` and `tighten` measure the start.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class BudgetEnforcer(StepWatcher):
         return max(0, min(self.eval_tokens, self.context_window - prompt_length))
 
     def for_step(self, sample_freely: Callable[[int], Sequence[Group]]) -> int:
-        """This step's budget. The first call may calibrate: `sample_freely` samples that many prompts at the eval limit."""
+        """This step's budget. The first call may calibrate: `sample_freely` samples so many prompts with no budget."""
         if not self.state and (self.tokens == "auto" or self.tighten):
             self._calibrate(sample_freely(self.calibration_prompts))
         return self.current
@@ -87,7 +87,7 @@ class BudgetEnforcer(StepWatcher):
             log.warning("Most calibration rollouts never stopped: set --budget.tokens, or raise --budget.eval_tokens.")
 
     def update(self, groups: Sequence[Group]) -> None:
-        """Move the next step's budget. It never rises above its start, or it would chase a model that forgets to stop."""
+        """Move the next step's budget. It never passes its start, or it would chase a model that forgets to stop."""
         if not (self.tighten and groups):
             return
         state, current = self.state, self.current
@@ -116,7 +116,7 @@ class BudgetEnforcer(StepWatcher):
 
 
 def use_by_position(groups: Sequence[Group]) -> dict[str, np.ndarray]:
-    """[N] each: a position's mean tokens, the share of rollouts that reached it, and the share cut before its answer."""
+    """[N] each: a position's mean tokens, and the shares of rollouts that reached it and were cut too soon."""
     truncated = [
         [answer is None and not rollout.stopped for answer in answers]
         for group in groups

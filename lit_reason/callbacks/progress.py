@@ -56,7 +56,10 @@ class StageBar(ProgressBar):
         self._bars.pop().close()
         self._figures.pop()
 
-    on_test_start, on_test_batch_end = on_validation_start, on_validation_batch_end
+    def on_test_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        self.on_validation_batch_end(trainer, pl_module, outputs)
+
+    on_test_start = on_validation_start
     on_train_end = on_validation_end = on_test_end = _close
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

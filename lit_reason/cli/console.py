@@ -21,9 +21,9 @@ _EXPECTED = (
 
 
 class _AboveTheBar(logging.Handler):
+    @rank_zero_only
     def emit(self, record: logging.LogRecord) -> None:
-        if rank_zero_only.rank == 0:
-            tqdm.write(printable(record.getMessage()), file=sys.stderr)
+        tqdm.write(printable(record.getMessage()), file=sys.stderr)
 
 
 def set_up_console() -> None:

@@ -26,7 +26,7 @@ class Start:
 
     def inherited(self, training: bool, replaced: Collection[str]) -> dict[str, Any]:
         """Its run's settings, but for the machines, and for the `replaced` ones of Lightning's flags."""
-        config = self.config | {"output": None, "ckpt_path": None}
+        config: dict[str, Any] = self.config | {"output": None, "ckpt_path": None}
         trainer = config.pop("trainer")
         if training:
             config["trainer"] = {name: v for name, v in trainer.items() if name not in (*_MACHINE_FLAGS, *replaced)}

@@ -35,7 +35,7 @@ class PromptFormat:
     Args:
         template: `chat` uses the model's chat template and `plain` is text for a base model; `auto` tells which it is.
         instruction: The system message. It must ask for lines like `Answer1: \\boxed{...}`.
-        example: Worked problems, shown as an earlier turn. A prompt of N problems shows the first N.
+        example: Worked problems, shown before the prompt as earlier turns of N problems each.
         thinking: Let a thinking model think, and open `<think>` for a base model that has no example to follow.
         brief: Ask for brevity: a baseline for evaluation. Neither method does so in training.
     """
@@ -48,7 +48,9 @@ class PromptFormat:
 
     def messages(self, questions: Sequence[str]) -> list[dict[str, str]]:
         turns = [("system", self.instruction + _BRIEF * self.brief)]
-        if shown := (self.example or [])[: len(questions)]:
+        example, size = self.example or [], len(questions)
+        # All of it whatever N is, or a manner learned at one N would not carry over to another.
+        for shown in (example[start : start + size] for start in range(0, len(example), size)):
             solutions = (
                 f"### Problem {i}\n{worked.solution}\nAnswer{i}: \\boxed{{{worked.answer}}}"
                 for i, worked in enumerate(shown, 1)

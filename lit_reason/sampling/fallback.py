@@ -15,7 +15,7 @@ from lit_reason.sampling.sampler import Request, Sampling
 def generate_group(
     model: PreTrainedModel, request: Request, sampling: Sampling, tick: Callable[[], None]
 ) -> list[Rollout]:
-    """One prompt at a time, so nothing is padded. We draw each token ourselves, so seeds mean what they do elsewhere."""
+    """One prompt at a time, so nothing is padded. We draw each token, so seeds mean what they do elsewhere."""
     rngs = [np.random.default_rng(seed) for seed in request.seeds]
     logprobs = []
 

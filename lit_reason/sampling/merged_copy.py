@@ -12,7 +12,7 @@ _USUAL_ROWS = 32
 
 
 class PackedLinear(nn.Module):
-    """A linear layer in oneDNN's own layout, which on a CPU is about twice as fast for the few rows of a decode step."""
+    """A linear layer in oneDNN's own layout, which on a CPU is faster for the few rows of a decode step."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()

@@ -34,7 +34,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def serving(self, policy: Policy) -> AbstractContextManager[None]:
-        """Serve the policy's present weights inside the block, and free their memory after. All ranks enter together."""
+        """Serve the policy's present weights inside the block, and then free them. All ranks enter together."""
 
     @abstractmethod
     def sample(

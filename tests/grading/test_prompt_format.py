@@ -27,10 +27,12 @@ def test_a_base_model_gets_plain_text_that_opens_a_think_block():
         assert base.in_think
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_the_example_has_as_many_problems_as_the_prompt_and_is_well_formed(count):
-    reading = read_reply(PromptFormat(example=EXAMPLE).messages(["q"] * count)[2]["content"], count)
-    assert (reading.answers, reading.well_formed) == (("2", "3")[:count], True)
+@pytest.mark.parametrize(("count", "turns"), [(1, [("2",), ("3",)]), (2, [("2", "3")]), (3, [("2", "3")])])
+def test_the_whole_example_is_shown_in_well_formed_turns_of_n_problems(count, turns):
+    messages = PromptFormat(example=EXAMPLE).messages(["q"] * count)
+    replies = [message["content"] for message in messages if message["role"] == "assistant"]
+    readings = [read_reply(reply, len(answers)) for reply, answers in zip(replies, turns, strict=True)]
+    assert [(reading.answers, reading.well_formed) for reading in readings] == [(answers, True) for answers in turns]
 
 
 def test_a_template_that_opens_the_think_block_itself():
