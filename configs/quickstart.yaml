@@ -21,10 +21,8 @@ prompt:
         This means that the final answer to the problem is 12, so that is the number to give.
       answer: "12"
 budget:
-  tokens: auto
-  tighten: true
+  tokens: 88 # room for two short solutions, but not for a padded one
   eval_tokens: 160
-  calibration_prompts: 10
 rollout:
   group_size: 6
   temperature: 0.8
@@ -35,4 +33,4 @@ optim:
   lr: 5.0e-4
   micro_batch_tokens: 1536
 trainer:
-  max_steps: 10
+  max_steps: 8

@@ -18,7 +18,7 @@ def generate_problems(training: bool) -> list[Problem]:
     """The training or the validation split. No sum is in both, even with its numbers swapped or in another story."""
     rng = random.Random(derive_seed("generated", training))
     problems = {}
-    for a, b in itertools.product(range(2, 21), range(2, 10)):
+    for a, b in itertools.product(range(2, 12), range(2, 10)):
         if (derive_seed("sum", min(a, b), max(a, b)) % _VALIDATION_ONE_IN > 0) != training:
             continue
         for _ in range(_TELLINGS):

@@ -15,7 +15,7 @@ def test_every_gold_is_right():
 def test_the_splits_share_no_sum_even_with_its_numbers_swapped():
     training, validation = (set(map(numbers, generate_problems(split))) for split in (True, False))
     assert training.isdisjoint(validation)
-    assert len(training) > len(validation) > 20
+    assert len(training) > len(validation) > 5
 
 
 def test_a_split_is_the_same_every_time_and_has_no_repeats():
