@@ -135,6 +135,7 @@ class ReasoningModule(LightningModule):
             thinking=wording.thinking,
             prompt_format=wording.fingerprint,
             seed=self.data.seed,
+            grader=type(self.collector.grader).__qualname__,
             sets={name: len(problems) for name, problems in self.data.eval_sets.items()},
         )
         folder = self.run.evaluation(self.global_step)
@@ -181,6 +182,7 @@ class ReasoningModule(LightningModule):
                 device=self.trainer.strategy.root_device,
                 mesh=None if self.device_mesh is None else self.device_mesh["data_parallel"],
                 reference=self.loss.kl > 0 and self.trainer.state.fn == TrainerFn.FITTING,
+                learns=self.trainer.state.fn == TrainerFn.FITTING,
             )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -76,8 +76,6 @@ def setting_differences(base: EvalSettings, tuned: EvalSettings) -> tuple[list[s
     """Differences that leave a comparison fair, and those that could be the cause of its result."""
     changes = describe_changes(base, tuned)
     fair = {*_DELIBERATE, *_HARMLESS}
-    if changes.keys() & {"brief", "thinking", "problems_per_prompt"}:
-        fair.add("prompt_format")  # these reword the prompt
     if base.temperature == tuned.temperature == 0:
         fair.add("top_p")
     how = {name: text for name, text in changes.items() if name not in ("policy", "checkpoint", "step", "sets")}

@@ -37,6 +37,7 @@ class EvalSettings:
     prompt_format: str  # a fingerprint of the wording and the worked example
     seed: int
     sets: dict[str, int]  # each set's name and number of problems
+    grader: str = "Grader"  # its class
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ def read_settings(folder: Path) -> EvalSettings:
         stored = json.loads(path.read_bytes())
         version = stored["version"]
         require(version == FORMAT_VERSION, f"{path} has format {version}, not {FORMAT_VERSION}: upgrade lit-reason")
-        settings = _checked(EvalSettings, stored)
+        settings = _checked(EvalSettings, {"grader": EvalSettings.grader} | stored)
         if not settings.sets or min(settings.samples, *settings.sets.values()) < 1:
             raise ValueError("nothing was evaluated")
     except (OSError, ValueError, KeyError, TypeError) as error:

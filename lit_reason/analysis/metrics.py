@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,11 @@ class Part:
 
     problems: int
     accuracy: Estimate
+    pass_at_k: dict[int, Estimate]
+    majority_vote: Estimate
     segment_tokens: Estimate
+    tokens_per_correct: Estimate
+    truncated: Estimate
     answered: Estimate
 
 
@@ -113,24 +118,32 @@ def _means(scores: Scores) -> dict[str, float]:
     return {name: float(values.mean()) for name, values in means.items()}
 
 
-def _summarise(scores: Scores) -> Summary:
-    bootstrap, samples = Bootstrap(scores.prompt, scores.set_name), scores.samples
+def _measures(scores: Scores, bootstrap: Bootstrap, tokens: np.ndarray) -> dict[str, Any]:
+    """What a summary and its parts have in common."""
+    samples = scores.samples
     correct = np.rint(scores.accuracy * samples).astype(int)
     ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
     chances = {k: np.array([pass_at_k(samples, count, k) for count in range(samples + 1)]) for k in ks}
     votes = np.array([majority_vote(rows) for rows in scores.rows]) if samples > 1 else scores.accuracy
+    return {
+        "problems": len(scores),
+        "accuracy": bootstrap.share(scores.accuracy),
+        "pass_at_k": {k: bootstrap.share(chances[k][correct]) for k in ks},
+        "majority_vote": bootstrap.share(votes),
+        "tokens_per_correct": bootstrap.ratio(tokens, scores.accuracy),
+        "truncated": bootstrap.share(scores.truncated),
+        "answered": bootstrap.share(scores.answered),
+    }
+
+
+def _summarise(scores: Scores) -> Summary:
+    bootstrap = Bootstrap(scores.prompt, scores.set_name)
     positions = {str(position + 1): scores.position == position for position in np.unique(scores.position)}
     # Each set has its own scale of difficulty.
     levels = _difficulty_levels(scores.difficulty) if len(set(scores.set_name)) == 1 else {}
     return Summary(
-        problems=len(scores),
-        accuracy=bootstrap.share(scores.accuracy),
-        pass_at_k={k: bootstrap.share(chances[k][correct]) for k in ks},
-        majority_vote=bootstrap.share(votes),
+        **_measures(scores, bootstrap, scores.tokens),
         tokens_per_problem=bootstrap.ratio(scores.tokens),
-        tokens_per_correct=bootstrap.ratio(scores.tokens, scores.accuracy),
-        truncated=bootstrap.share(scores.truncated),
-        answered=bootstrap.share(scores.answered),
         by_difficulty=_parts(scores, levels),
         by_position=_parts(scores, positions),
     )
@@ -153,8 +166,8 @@ def _parts(scores: Scores, members: dict[str, np.ndarray]) -> dict[str, Part]:
     for name, chosen in members.items() if len(members) > 1 else ():
         part = scores[chosen]
         bootstrap = Bootstrap(part.prompt, part.set_name)
-        accuracy, answered = bootstrap.share(part.accuracy), bootstrap.share(part.answered)
-        parts[name] = Part(len(part), accuracy, bootstrap.ratio(part.segment_tokens), answered)
+        tokens = part.segment_tokens
+        parts[name] = Part(**_measures(part, bootstrap, tokens), segment_tokens=bootstrap.ratio(tokens))
     return parts
 
 

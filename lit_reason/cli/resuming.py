@@ -1,5 +1,6 @@
 """Which checkpoint a command starts from, what it inherits from it, and which run folder it writes to."""
 
+import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ from lit_reason.errors import require
 from lit_reason.settings import OptimSettings, PolicySettings
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 _MACHINE_FLAGS = ("accelerator", "devices", "num_nodes")
 
@@ -44,6 +47,12 @@ class Start:
             optim.eight_bit == self.config["optim"]["eight_bit"],
             "the checkpoint was made by another optimiser: set --optim.eight_bit as it was in that run",
         )
+
+    def warn_of_another_model(self, policy: PolicySettings) -> None:
+        """A recipe names a model too, and an adapter fits any base of the same shape. A base may also have moved."""
+        for name in ("name", "lora_alpha", "nf4"):
+            if (now := getattr(policy, name)) != (then := self.config["policy"][name]):
+                log.warning(f"The checkpoint was trained with --policy.{name}={then}, but this command uses {now}.")
 
     def is_last_of(self, folder: RunFolder) -> bool:
         return folder.checkpoint("last").is_file() and folder.checkpoint("last").samefile(self.path)

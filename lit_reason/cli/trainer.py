@@ -148,6 +148,8 @@ class ReasoningCLI(LightningCLI):
         self.model.check_before_loading(training=self.stage == "fit")
         if self.stage == "fit" and built.reward.uses_ema:
             built.pass_ratio.warn_if_run_is_short(flags["max_steps"])
+        if self.start:
+            self.start.warn_of_another_model(built.policy)
         if self.start and self.stage == "fit":
             self.start.check_resumable(built.policy, built.optim)
         self.metrics_file, self.checkpoint_file = MetricsFile(self.run), CheckpointFile()

@@ -81,6 +81,10 @@ class PromptEncoder:
         opening = self.render([_PROBE]).rpartition(_PROBE)[2]
         self.in_think = opening.rfind("<think>") > opening.rfind("</think>")  # a reply starts inside a think block
 
+    def starts_in_think(self, stopped: bool) -> bool:
+        """Nothing tells a base model to close the block that we opened, so its stopping does."""
+        return self.in_think and (self.chat or not stopped)
+
     def render(self, questions: Sequence[str]) -> str:
         messages = self.wording.messages([self._as_text(question) for question in questions])
         if self.chat:
@@ -99,12 +103,13 @@ class PromptEncoder:
         from jinja2 import TemplateError
 
         options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": self.wording.thinking}
+        dated = {"date_string": "26 Jul 2024"}  # else Llama's templates write today's, and a resume would differ
         try:
-            text = self.tokenizer.apply_chat_template(messages, **options)
+            text = self.tokenizer.apply_chat_template(messages, **options, **dated)
         except TemplateError:  # some templates have no system role
             system, first, *rest = messages
             first = {**first, "content": f"{system['content']}\n\n{first['content']}"}
-            text = self.tokenizer.apply_chat_template([first, *rest], **options)
+            text = self.tokenizer.apply_chat_template([first, *rest], **options, **dated)
         if not self.wording.thinking and text.rstrip().endswith("<think>"):  # it ignores `enable_thinking`
             return text.rstrip() + "\n\n</think>\n\n"
         return text

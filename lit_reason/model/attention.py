@@ -39,6 +39,8 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
     """Attention for queries that are the last tokens of the sequence."""
     own, total = query.shape[2], key.shape[2]
     before = total - own
+    if value.dtype == torch.float32 and not value.is_cpu:  # there, shared KV heads would take the quadratic kernel
+        key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
     if own < before and own * total <= _MAX_MASK_ENTRIES:
         mask = torch.ones(own, total, dtype=torch.bool, device=query.device).tril(before)
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)

@@ -82,11 +82,18 @@ def checkpoint_activations(model: PreTrainedModel) -> None:
         layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
 
-def place(root: nn.Module, model: PreTrainedModel, dtype: torch.dtype, mesh: DeviceMesh | None, merge: bool) -> None:
+def place(
+    root: nn.Module,
+    model: PreTrainedModel,
+    dtype: torch.dtype,
+    mesh: DeviceMesh | None,
+    merge: bool,
+    widen: bool = True,
+) -> None:
     """Give trained weights float32 and frozen ones `dtype`. With a mesh, shard each layer before widening the next.
 
     `merge` adds a starting adapter into the weights on the way. Buffers keep their type, so rotary frequencies stay
-    float32.
+    float32. Without `widen` every weight gets `dtype`, for a model that will only be sampled from.
     """
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for unit in [*decoder_layers(model), root]:
@@ -96,6 +103,6 @@ def place(root: nn.Module, model: PreTrainedModel, dtype: torch.dtype, mesh: Dev
                 unit.set_submodule(name, layer.get_base_layer())
         for parameter in unit.parameters():
             if type(parameter) is nn.Parameter:  # neither 4-bit nor already sharded
-                parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+                parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad and widen else dtype)
         if mesh is not None:
             fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True)

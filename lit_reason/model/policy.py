@@ -58,6 +58,7 @@ class Policy(nn.Module):
         device: torch.device,
         mesh: DeviceMesh | None = None,
         reference: bool = False,
+        learns: bool = True,
     ) -> None:
         super().__init__()
         self.source, self.dtype, self.device = source, dtype, device
@@ -68,7 +69,8 @@ class Policy(nn.Module):
         if settings.activation_checkpointing:
             loading.checkpoint_activations(model)
         self.scorer = Scorer(model, dtype)
-        loading.place(self.scorer, model, dtype, mesh, merge=not settings.lora_rank)
+        adapted = settings.lora_rank > 0
+        loading.place(self.scorer, model, dtype, mesh, merge=not adapted, widen=learns or adapted)
         self.frozen_copy = None
         if reference and not settings.lora_rank:
             start = loading.load_model(source, settings, dtype, device).requires_grad_(False)

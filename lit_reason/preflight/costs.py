@@ -34,9 +34,10 @@ def memory_parts(module: ReasoningModule, policy: Policy, trial: Trial, shards: 
     if isinstance(sampler, BuiltinSampler):
         sampling["merged copy"] = count * policy.dtype.itemsize * sampler.merge
         if policy.scorer.packs:  # the sampler takes more than this only out of what is free
-            sampling["keys and values of one rollout"] = longest * Shelf.bytes_per_token(
-                policy.model.config, policy.dtype
-            )
+            prompt = longest - trial.budget
+            evaluated = prompt + module.budget.eval_limit(prompt) if module.data.eval_sets else 0
+            per_token = Shelf.bytes_per_token(policy.model.config, policy.dtype)
+            sampling["keys and values of one rollout"] = max(longest, evaluated) * per_token
     most = module.data.prompts_per_step * (longest + (module.rollout.group_size - 1) * trial.budget)
     tokens = max(min(module.optim.micro_batch_tokens, most), longest)
     learning = {"gradients": trained * 4 / shards, "activations": tokens * _activation_bytes(module, policy)}

@@ -72,7 +72,10 @@ class Collector:
         self.ranks.cancel_if_signalled()
         count = len(prompt.problems)
         texts = [self._decode(rollout.tokens[: len(rollout.tokens) - rollout.stopped]) for rollout in rollouts]
-        readings = [read_reply(text, count, in_think=self.encoder.in_think, lenient=lenient) for text in texts]
+        readings = [
+            read_reply(text, count, in_think=self.encoder.starts_in_think(rollout.stopped), lenient=lenient)
+            for text, rollout in zip(texts, rollouts, strict=True)
+        ]
         answers = [answer for reading in readings for answer in reading.answers]
         correct = self.grader.grade(answers, prompt.problems * len(rollouts))
         return Group(

@@ -88,7 +88,9 @@ def test_the_problems_that_got_worse_are_listed_as_text(store, rows, command):
 @pytest.mark.parametrize(
     ("changes", "code", "named"),
     [
-        ({"brief": True, "prompt_format": "other"}, 0, "brief: False -> True"),
+        ({"brief": True}, 0, "brief: False -> True"),
+        ({"brief": True, "prompt_format": "other"}, 4, "not comparable (prompt_format: wording -> other)"),
+        ({"grader": "Mine"}, 4, "not comparable (grader: Grader -> Mine)"),
         ({"thinking": False}, 0, "thinking: True -> False"),
         ({"token_limit": 64}, 0, "token_limit: 1000 -> 64"),
         ({"seed": 7}, 0, "seed: 0 -> 7"),

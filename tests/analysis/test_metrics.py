@@ -39,6 +39,8 @@ def test_a_short_last_prompt_counts_by_its_own_size(store, rows):
         name: (p.problems, p.accuracy.value, p.segment_tokens.value) for name, p in overall.by_position.items()
     }
     assert by_position == {"1": (2, 0.5, 55), "2": (1, 1, 20), "3": (1, 1, 30)}
+    first = overall.by_position["1"]
+    assert (first.tokens_per_correct.value, first.pass_at_k[1].value, first.majority_vote.value) == (110, 0.5, 0.5)
 
 
 def test_headline_weighs_sets_by_their_problems(store, rows):

@@ -76,3 +76,15 @@ def test_only_the_brief_baseline_asks_for_brevity():
 def test_chat_without_a_template_is_refused():
     with pytest.raises(UserError, match="template=plain"):
         encoder(None, template="chat")
+
+
+def test_a_base_model_that_stops_has_left_its_think_block():
+    base, thinker = encoder(None), encoder(CHAT_TEMPLATE.replace("assistant\n", "assistant\n<think>\n"))
+    cases = [(base, True), (base, False), (thinker, True)]
+    readings = [read_reply("So \\boxed{5}.", 1, in_think=model.starts_in_think(stopped)) for model, stopped in cases]
+    assert [reading.answers for reading in readings] == [("5",), (None,), (None,)]
+
+
+def test_a_prompt_does_not_depend_on_the_day():
+    template = "{{ date_string if date_string is defined else strftime_now('%d %b %Y') }}" + CHAT_TEMPLATE
+    assert encoder(template).render(["a?"]).startswith("26 Jul 2024")
