@@ -19,9 +19,8 @@ from lit_reason.callbacks.reporting import log_metrics
 from lit_reason.data.datamodule import ProblemDataModule, StepPrompts
 from lit_reason.errors import require
 from lit_reason.grading.grader import Grader
-from lit_reason.grading.prompt_format import PromptEncoder, PromptFormat
+from lit_reason.grading.prompt_format import PromptFormat
 from lit_reason.model.policy import Policy
-from lit_reason.model.source import read_source
 from lit_reason.records import EvalPrompt, Group, Prompt, StepReport
 from lit_reason.rl.advantages import advantages, is_mixed
 from lit_reason.rl.losses import Loss
@@ -32,6 +31,7 @@ from lit_reason.step.collector import Collector
 from lit_reason.step.evaluator import Evaluator
 from lit_reason.step.learner import Learner
 from lit_reason.step.optimizer import build_optimizer, load_optimizer_state, optimizer_state
+from lit_reason.step.prompting import connect
 from lit_reason.step.ranks import Ranks
 from lit_reason.step.stages import Stages
 from lit_reason.storage.run_folder import RunFolder
@@ -65,9 +65,8 @@ class ReasoningModule(LightningModule):
         self.automatic_optimization = False
         self.policy_settings, self.rollout, self.optim, self.reward, self.loss = policy, rollout, optim, reward, loss
         self.budget, self.pass_ratio, self.entropy, self.data, self.run = budget, pass_ratio, entropy, data, run
-        self.source = read_source(str(policy.name))
+        self.source, encoder = connect(str(policy.name), prompt, sampler)
         self.ranks, self.stages = Ranks(), Stages()
-        encoder = PromptEncoder(prompt, self.source.tokenizer, self.source.stop_ids)
         self.collector = Collector(encoder, sampler, grader, self.ranks, self.stages)
         self.sampling = Sampling(rollout.temperature, rollout.top_p, self.source.stop_ids)
         self._saved_optimizer: dict[str, Any] | None = None
@@ -84,7 +83,8 @@ class ReasoningModule(LightningModule):
         ema = self.pass_ratio.update(sampled)
         rewards = [self._checked_reward(group, ema, budget) for group in kept]
         advantage = [advantages(reward, self.loss.divide_by_std) for reward in rewards]
-        learner = Learner(self, self.policy, self.loss, self.optim, self.rollout.temperature, self.ranks, self.stages)
+        temperature, max_gap = self.rollout.temperature, self.collector.sampler.max_gap
+        learner = Learner(self, self.policy, self.loss, self.optim, temperature, self.ranks, self.stages, max_gap)
         entropies, metrics = learner.learn(kept, advantage, budget) if kept else learner.measure(sampled[:1], budget)
         self.budget.update(sampled)
         metrics |= {"train/skipped_prompts": skipped, "train/grader_failures": self.collector.take_grader_failures()}
@@ -140,7 +140,8 @@ class ReasoningModule(LightningModule):
         )
         folder = self.run.evaluation(self.global_step)
         self.evaluator = Evaluator(folder, settings, self.collector, self.budget.eval_limit, self.source.stop_ids)
-        self._evaluating.enter_context(self.collector.serving(self.policy))
+        policy = self.policy if self.collector.sampler.needs_weights else None
+        self._evaluating.enter_context(self.collector.serving(policy))
 
     def validation_step(self, batch: list[EvalPrompt]) -> dict[str, Any]:
         return {"rows": self.evaluator.evaluate(batch)}
@@ -160,6 +161,8 @@ class ReasoningModule(LightningModule):
     # Setting up and saving
 
     def check_before_loading(self, training: bool) -> None:
+        if training:
+            self.collector.sampler.check_training(self.sampling)
         questions = sorted((problem.question for problem in self.data.train_problems), key=len)
         shortest = len(self.collector.encoder.encode(questions[: self.data.problems_per_prompt])) if training else None
         self.budget.fit_window(self.source.context_window, shortest)
@@ -172,7 +175,7 @@ class ReasoningModule(LightningModule):
         return [self.budget, self.pass_ratio, self.entropy]
 
     def configure_model(self) -> None:
-        if hasattr(self, "policy"):
+        if hasattr(self, "policy") or not self.collector.sampler.needs_weights:
             return
         with self.stages("load"):
             self.policy = Policy(

@@ -68,9 +68,9 @@ def test_imports_point_one_way():
     ],
 )
 def test_a_part_does_not_reach_a_heavy_library_by_any_path(part, barred):
-    reached, todo = set(), {module for module in MODULES if part_of(module) == part}
-    assert todo
-    while todo:
-        reached |= todo
-        todo = set().union(*map(imports, todo & MODULES.keys())) - reached
+    reached, pending = set(), {module for module in MODULES if part_of(module) == part}
+    assert pending
+    while pending:
+        reached |= pending
+        pending = set().union(*map(imports, pending & MODULES.keys())) - reached
     assert not barred & {name.partition(".")[0] for name in reached}

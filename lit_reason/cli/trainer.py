@@ -140,6 +140,7 @@ class ReasoningCLI(LightningCLI):
             built = self.config_init = self.parser.instantiate(self.config)
         except ValueError as error:  # jsonargparse wraps what a constructor raises
             raise UserError(str(error.__cause__ if isinstance(error.__cause__, UserError) else error)) from error
+        self.check_sampler(built.sampler)
         flags = settle_trainer_flags(dict(vars(built.trainer)), built.optim, built.sampler)
         self.run = RunFolder(self._output())
         self.datamodule = ProblemDataModule(built.eval, built.seed_everything, **built.data)
@@ -163,6 +164,12 @@ class ReasoningCLI(LightningCLI):
             self.trainer = Trainer(**flags)
         except (ValueError, TypeError, RuntimeError, MisconfigurationException) as error:
             raise UserError(f"the --trainer flags cannot be used: {error}") from error
+
+    def check_sampler(self, sampler: Sampler) -> None:
+        if not sampler.needs_weights:
+            reason = f"{type(sampler).__name__} cannot be sent weights"
+            require(self.stage != "fit", f"{reason}, so it cannot train: leave it out, or use --config vllm")
+            require(not self.checkpoint, f"{reason}: export the checkpoint, serve that, and name it in --policy.name")
 
     def _callbacks(self, flags: dict[str, Any]) -> list[Callback]:
         callbacks = [StepClock(), SignalListener(self.model.ranks), StepRecorder(self.run), StallGuard()]

@@ -33,11 +33,7 @@ class ModelSource:
 
 def read_source(name: str) -> ModelSource:
     """Read the small files of a model or an adapter, from a folder or the Hub."""
-    name = os.path.expanduser(name)
-    require(
-        not name.endswith(".ckpt") and not os.path.isfile(Path(name, "run.json")),
-        f"{name} is a run or its checkpoint, not a model: give its .ckpt file to --ckpt_path, or export it first",
-    )
+    name = _model_name(name)
     try:
         adapter = name if find_adapter_config_file(name) else None
         base = _base_of(adapter) if adapter else name
@@ -56,6 +52,34 @@ def read_source(name: str) -> ModelSource:
     )
     require(tokenizer.encode("1", add_special_tokens=False), f"{name} has no tokenizer: save one in its folder")
     return ModelSource(base, adapter, config, tokenizer, _stop_ids(base, config, tokenizer))
+
+
+def read_served_source(name: str) -> ModelSource:
+    """For a model that a server runs, a tokenizer is enough: transformers need not know its architecture."""
+    name = _model_name(name)
+    with suppress(UserError):
+        return read_source(name)
+    cure = "set --policy.name to the served model's Hub id or folder, or set --sampler.route=chat"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"cannot read the tokenizer of {name!r}: {cure}") from error
+    require(tokenizer.encode("1", add_special_tokens=False), f"{name} has no tokenizer: {cure}")
+    return ModelSource(name, None, PreTrainedConfig(), tokenizer, _stop_ids(name, PreTrainedConfig(), tokenizer))
+
+
+def unread_source(name: str) -> ModelSource:
+    """A model that is known only by its name: it has no tokenizer, no stop token and no context window."""
+    return ModelSource(_model_name(name), None, PreTrainedConfig(), None, frozenset())
+
+
+def _model_name(name: str) -> str:
+    name = os.path.expanduser(name)
+    require(
+        not name.endswith(".ckpt") and not os.path.isfile(Path(name, "run.json")),
+        f"{name} is a run or its checkpoint, not a model: give its .ckpt file to --ckpt_path, or export it first",
+    )
+    return name
 
 
 def _base_of(adapter: str) -> str:

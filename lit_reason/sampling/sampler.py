@@ -1,23 +1,36 @@
 """The interface between the trainer and whatever makes rollouts."""
 
+import itertools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from lit_reason.model.policy import Policy
 from lit_reason.records import Rollout
 
+_STREAMED_TOGETHER = 256
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A prompt before the chat template, for a server that applies its own."""
+
+    messages: list[dict[str, str]]
+    thinking: bool
+
 
 @dataclass(frozen=True)
 class Request:
     """One prompt, to be answered once for each seed in at most `limit` tokens."""
 
-    prompt_tokens: np.ndarray
+    prompt_tokens: np.ndarray  # empty where there is a `chat`
     seeds: tuple[int, ...]
     limit: int
+    chat: Chat | None = None  # for a sampler that needs no tokenizer
 
 
 @dataclass(frozen=True)
@@ -29,8 +42,30 @@ class Sampling:
     stop_ids: frozenset[int]
 
 
+@dataclass(frozen=True, kw_only=True)
+class TextRollout(Rollout):
+    """A reply that came as text, with a server's counts. It has no tokens, so nothing can be learned from it."""
+
+    tokens: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
+    logprobs: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
+    text: str
+    length: int
+    prompt_length: int
+    hidden: int = 0  # the part of `length` that went on reasoning which the server does not show
+
+
 class Sampler(ABC):
     """Makes rollouts. Subclass it to sample from another engine."""
+
+    needs_weights = True  # if not, none are loaded, `serving` gets None, and it cannot train
+    needs_tokenizer = True  # if not, no file of the model is read: it gets each `Request.chat` and gives `TextRollout`s
+    max_gap = math.inf  # the mean distance from the trainer's log-probs at which a step is refused
+
+    def connect(self, name: str) -> None:  # noqa: B027
+        """Learn --policy.name, and refuse what cannot work. It is called once, before any weights are loaded."""
+
+    def check_training(self, sampling: Sampling) -> None:  # noqa: B027
+        """Refuse, before any weights are loaded, settings whose rollouts could not be learned from."""
 
     @abstractmethod
     def serving(self, policy: Policy) -> AbstractContextManager[None]:
@@ -41,3 +76,16 @@ class Sampler(ABC):
         self, requests: Sequence[Request], sampling: Sampling, progress: Callable[[int], None]
     ) -> list[list[Rollout]]:
         """Each request's rollouts, in order. Call `progress` often, with the rollouts finished: it raises to cancel."""
+
+    def stream(
+        self, requests: Iterable[Request], sampling: Sampling, progress: Callable[[int], None]
+    ) -> Iterator[tuple[int, list[Rollout]]]:
+        """Each request's index and rollouts, in any order, drawing requests as there is room for them.
+
+        One long prompt does not stop the others: if a server has no room for it, it gets no rollouts.
+        """
+        waiting, index, finished = iter(requests), 0, 0
+        while chunk := list(itertools.islice(waiting, _STREAMED_TOGETHER)):
+            groups = self.sample(chunk, sampling, lambda more: progress(finished + more))  # noqa: B023
+            yield from enumerate(groups, index)
+            index, finished = index + len(chunk), finished + sum(map(len, groups))

@@ -1,21 +1,22 @@
-"""From prompts to graded groups, for training and evaluation alike."""
+"""From prompts to replies and graded groups, for training, evaluation and prediction alike."""
 
-import bisect
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import cast
 
 import numpy as np
 
 from lit_reason.grading.grader import Grader
 from lit_reason.grading.prompt_format import PromptEncoder
-from lit_reason.grading.reply import Reading, read_reply
 from lit_reason.model.policy import Policy
 from lit_reason.records import Group, Prompt, Rollout
 from lit_reason.sampling.sampler import Request, Sampler, Sampling
 from lit_reason.seeds import derive_seed
+from lit_reason.step.prompting import ChatEncoder
 from lit_reason.step.ranks import Ranks
+from lit_reason.step.replies import Reply, ReplyReader
 from lit_reason.step.stages import Stages
 
 
@@ -24,10 +25,11 @@ class Collector:
         self.encoder, self.sampler, self.grader, self.ranks, self.stages = encoder, sampler, grader, ranks, stages
 
     @contextmanager
-    def serving(self, policy: Policy) -> Iterator[None]:
+    def serving(self, policy: Policy | None) -> Iterator[None]:
+        """None is for a sampler that needs no weights."""
         with ExitStack() as stack:
             with self.stages("sync"):
-                stack.enter_context(self.sampler.serving(policy))
+                stack.enter_context(self.sampler.serving(cast(Policy, policy)))
             yield
 
     def collect(
@@ -48,11 +50,42 @@ class Collector:
                 sampled = iter(self.sampler.sample(fitting, sampling, progress))
             with self.stages("grade"):
                 return [
-                    self._grade(prompt, request.prompt_tokens, next(sampled), lenient) if request.limit else None
+                    self._grade(prompt, request.prompt_tokens, next(sampled), reader) if request.limit else None
                     for prompt, request in zip(share, requests, strict=True)
                 ]
 
+        reader = ReplyReader(self.encoder, sampling.stop_ids, lenient)
         return self.ranks.map(work, prompts)
+
+    def stream(
+        self, prompts: Iterable[Prompt], limit_for: Callable[[int], int], sampling: Sampling, lenient: bool = False
+    ) -> Iterator[tuple[int, Reply | None]]:
+        """Each prompt's index and one reply, in any order, in this process alone. None: the prompt does not fit.
+
+        Nothing is graded, so the problems need no gold.
+        """
+        reader, numbers = ReplyReader(self.encoder, sampling.stop_ids, lenient), itertools.count()
+        sent: dict[int, tuple[int, Prompt, Request]] = {}
+        unfit: list[int] = []
+
+        def requests() -> Iterator[Request]:
+            for index, prompt in enumerate(prompts):
+                if (request := self._request(prompt, 1, limit_for)).limit:
+                    sent[next(numbers)] = index, prompt, request
+                    yield request
+                else:
+                    unfit.append(index)
+
+        def progress(finished: int) -> None:
+            self.stages.show(f"sample {finished}")
+
+        with self.stages("sample"):
+            for number, rollouts in self.sampler.stream(requests(), sampling, progress):
+                index, prompt, request = sent.pop(number)
+                yield index, reader.read(rollouts[0], len(prompt.problems), request.prompt_tokens) if rollouts else None
+                while unfit:
+                    yield unfit.pop(), None
+        yield from ((index, None) for index in unfit)
 
     def take_grader_failures(self) -> int:
         """The answers that met the grader's limits on all ranks since the last call."""
@@ -60,57 +93,30 @@ class Collector:
         return sum(self.ranks.gather(failures))
 
     def _request(self, prompt: Prompt, group_size: int, limit_for: Callable[[int], int]) -> Request:
-        tokens = np.array(self.encoder.encode([problem.question for problem in prompt.problems]), dtype=np.int32)
+        questions = [problem.question for problem in prompt.problems]
+        chat = self.encoder.as_chat(questions) if isinstance(self.encoder, ChatEncoder) else None
+        tokens = np.array([] if chat else self.encoder.encode(questions), dtype=np.int32)
         seeds = tuple(derive_seed(prompt.seed, member) for member in range(group_size))
-        return Request(tokens, seeds, limit_for(len(tokens)))
+        return Request(tokens, seeds, limit_for(len(tokens)), chat)
 
     def _progress(self, total: int, finished: int) -> None:
         self.ranks.cancel_if_signalled()
         self.stages.show(f"sample {finished}/{total}")
 
-    def _grade(self, prompt: Prompt, prompt_tokens: np.ndarray, rollouts: list[Rollout], lenient: bool) -> Group:
+    def _grade(self, prompt: Prompt, prompt_tokens: np.ndarray, rollouts: list[Rollout], reader: ReplyReader) -> Group:
         self.ranks.cancel_if_signalled()
-        count = len(prompt.problems)
-        texts = [self._decode(rollout.tokens[: len(rollout.tokens) - rollout.stopped]) for rollout in rollouts]
-        readings = [
-            read_reply(text, count, in_think=self.encoder.starts_in_think(rollout.stopped), lenient=lenient)
-            for text, rollout in zip(texts, rollouts, strict=True)
-        ]
-        answers = [answer for reading in readings for answer in reading.answers]
-        correct = self.grader.grade(answers, prompt.problems * len(rollouts))
+        replies = [reader.read(rollout, len(prompt.problems), prompt_tokens) for rollout in rollouts]
+        answers = [answer for reply in replies for answer in reply.reading.answers]
+        correct = self.grader.grade(answers, prompt.problems * len(replies))
         return Group(
             prompt=prompt,
             prompt_tokens=prompt_tokens,
             rollouts=tuple(rollouts),
-            texts=tuple(map(_cut_at_segments, texts, readings)),
-            answers=tuple(reading.answers for reading in readings),
-            correct=np.array(correct, dtype=bool).reshape(-1, count),
-            reached=np.array([[span is not None for span in reading.spans] for reading in readings]),
-            spans=np.array(list(map(self._token_spans, rollouts, texts, readings))),
-            lengths=np.array([len(rollout.tokens) for rollout in rollouts]),
-            well_formed=np.array([r.stopped and read.well_formed for r, read in zip(rollouts, readings, strict=True)]),
+            texts=tuple(reply.pieces for reply in replies),
+            answers=tuple(reply.reading.answers for reply in replies),
+            correct=np.array(correct, dtype=bool).reshape(-1, len(prompt.problems)),
+            reached=np.array([[span is not None for span in reply.reading.spans] for reply in replies]),
+            spans=np.array([reply.spans for reply in replies]),
+            lengths=np.array([reply.length for reply in replies]),
+            well_formed=np.array([reply.rollout.stopped and reply.reading.well_formed for reply in replies]),
         )
-
-    def _decode(self, tokens: np.ndarray) -> str:
-        return self.encoder.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False)
-
-    def _token_spans(self, rollout: Rollout, text: str, reading: Reading) -> list[tuple[int, int]]:
-        """Map each segment's characters back to the sampled tokens. Encoding the text again could give other tokens."""
-        tokens, counts = rollout.tokens, range(len(rollout.tokens))
-
-        @functools.cache
-        def edge(character: int) -> int:
-            if character == len(text):  # the stop token goes with the last segment
-                return len(tokens)
-            # Not by length: the first byte of a character already decodes to a placeholder for it.
-            before = text[:character]
-            return bisect.bisect_left(counts, True, key=lambda count: self._decode(tokens[:count]).startswith(before))
-
-        return [(edge(span[0]) if span[0] else 0, edge(span[1])) if span else (0, 0) for span in reading.spans]
-
-
-def _cut_at_segments(text: str, reading: Reading) -> tuple[str, ...]:
-    """A piece for each problem. Text in no segment stays with the piece before it, so the pieces join to the whole."""
-    starts = [span[0] if span else len(text) for span in reading.spans[1:]]
-    cuts = [0, *reversed(list(itertools.accumulate(reversed(starts), min))), len(text)]
-    return tuple(text[start:end] for start, end in itertools.pairwise(cuts))

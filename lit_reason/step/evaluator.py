@@ -9,6 +9,7 @@ from lit_reason.analysis.metrics import headline, write_summary
 from lit_reason.records import EvalPrompt, EvalSample, Group
 from lit_reason.sampling.sampler import Sampling
 from lit_reason.step.collector import Collector
+from lit_reason.step.replies import prompt_length
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +32,11 @@ class Evaluator:
         self.done = collector.ranks.gather(done)[0]
 
     def evaluate(self, prompts: Sequence[EvalPrompt]) -> list[EvalSample]:
-        todo = [prompt for prompt in prompts if prompt.index not in self.done[prompt.set_name]]
+        pending = [prompt for prompt in prompts if prompt.index not in self.done[prompt.set_name]]
         samples, lenient = self.settings.samples, self.settings.lenient
-        groups = self.collector.collect([p.prompt for p in todo], samples, self.limit_for, self.sampling, lenient)
+        groups = self.collector.collect([p.prompt for p in pending], samples, self.limit_for, self.sampling, lenient)
         new_rows = []
-        for prompt, group in zip(todo, groups, strict=True):
+        for prompt, group in zip(pending, groups, strict=True):
             rows = [_row(prompt, group, k, n) for k in range(samples) for n in range(len(prompt.problem_indices))]
             new_rows += rows
             if self.writer:
@@ -78,7 +79,7 @@ def _row(prompt: EvalPrompt, group: Group | None, sample: int, position: int) ->
         correct=bool(group and group.correct[sample, position]),
         tokens=int(group.lengths[sample]) / size if group else 0.0,
         segment_tokens=float(group.segment_tokens[sample, position]) if group else 0.0,
-        prompt_tokens=len(group.prompt_tokens) / size if group else 0.0,
+        prompt_tokens=prompt_length(group.rollouts[sample], group.prompt_tokens) / size if group else 0.0,
         truncated=not (group and group.rollouts[sample].stopped),
         response=group.texts[sample][position] if group else "",
     )

@@ -1,0 +1,199 @@
+"""Sampling from any OpenAI-compatible server, which holds the weights."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from lit_reason.errors import require
+from lit_reason.model.policy import Policy
+from lit_reason.records import Rollout
+from lit_reason.sampling.exchange import Call, Refusal, Resend, TryAgain
+from lit_reason.sampling.openai_api import Dialect, explained, is_overflow, read_rollout
+from lit_reason.sampling.replicas import Replicas
+from lit_reason.sampling.sampler import Request, Sampler, Sampling, TextRollout
+from lit_reason.terminal import one_line
+
+log = logging.getLogger(__name__)
+
+_EMPTY_TRIES = 3  # a model may really stop at once
+_SLACK = 2  # tokens by which servers differ in where a full context ends
+_PROBE_TOKENS = 16  # the lowest limit that every server takes
+
+
+class ServerSampler(Sampler):
+    """Samples from an OpenAI-compatible server. Its key is read from the environment variable LIT_REASON_API_KEY.
+
+    Args:
+        urls: The server's address, as in http://localhost:8000/v1, or a list of its replicas.
+        model: The server's name for the model; null is --policy.name, or the only model that it serves.
+        route: `completions` sends training's exact tokens, and reads the tokenizer of --policy.name. `chat` sends
+            messages, and reads no file.
+        concurrency: The most requests that each replica has at once.
+        timeout: Seconds for one try of one request.
+        patience: Seconds for which a failing request is tried again while no other succeeds.
+    """
+
+    needs_weights = False
+
+    def __init__(
+        self,
+        urls: list[str] | str | None = None,
+        model: str | None = None,
+        route: Literal["completions", "chat"] = "completions",
+        concurrency: int = 16,
+        timeout: float = 1800.0,
+        patience: float = 120.0,
+    ) -> None:
+        require(route in ("completions", "chat"), "--sampler.route must be completions or chat")
+        self.replicas, self.model = Replicas(urls or [], concurrency, timeout, patience), model
+        self.needs_tokenizer = route == "completions"
+        self._server: _Server | None = None
+
+    def connect(self, name: str) -> None:
+        call = Call("models", method="GET", refused=_no_list)
+        replies = self.replicas.survey(call) or {"the server": self.replicas.ask(call)}
+        listed = {url: names for url, reply in replies.items() if (names := _model_names(reply))}
+        first = next(iter(listed.values()), [])
+        model = self.model or (first[0] if len(first) == 1 else name)
+        for url, names in listed.items():
+            # A host of many models knows aliases, and refuses a wrong name. A server of one may answer to any.
+            require(
+                model in names or (self.model and len(names) > 1),
+                f"{url} does not serve {model!r} but {one_line(', '.join(names), 200)}: "
+                "set --sampler.model to the right one, which every replica must serve",
+            )
+        if model != name and not self.model:
+            log.warning(f"The server's only model, {model!r}, is taken to be {name}.")
+        self._server = _Server(Dialect(model))
+
+    def serving(self, policy: Policy | None) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def sample(
+        self, requests: Sequence[Request], sampling: Sampling, progress: Callable[[int], None]
+    ) -> list[list[Rollout]]:
+        groups = dict(self._stream(requests, sampling, progress, measuring=True))
+        return [groups[index] for index in range(len(requests))]
+
+    def stream(
+        self, requests: Iterable[Request], sampling: Sampling, progress: Callable[[int], None]
+    ) -> Iterator[tuple[int, list[Rollout]]]:
+        return self._stream(requests, sampling, progress, measuring=False)
+
+    def _stream(
+        self, requests: Iterable[Request], sampling: Sampling, progress: Callable[[int], None], measuring: bool
+    ) -> Iterator[tuple[int, list[Rollout]]]:
+        """A call for each rollout, since few servers take `n` and none takes a seed for each."""
+        server = self._server
+        assert server, "sampling comes after connect()"
+        places: dict[int, tuple[int, range]] = {}  # by call: its request, and all of that request's calls
+        results: dict[int, Rollout | None] = {}
+
+        def calls() -> Iterator[Call]:
+            own = range(0)
+            for index, request in enumerate(requests):
+                own = range(own.stop, own.stop + len(request.seeds))
+                for number, seed in zip(own, request.seeds, strict=True):
+                    places[number] = index, own
+                    yield _Order(server, request, seed, sampling, measuring).call()
+
+        with closing(self.replicas.stream(calls(), progress)) as replies:
+            for number, rollout in replies:
+                results[number], (index, own) = rollout, places.pop(number)
+                if all(each in results for each in own):
+                    yield index, list(filter(None, map(results.pop, own)))
+
+
+@dataclass
+class _Server:
+    """What has been learned of it."""
+
+    dialect: Dialect
+    answered: bool = False  # from then on, a refusal is about one prompt and not about the settings
+    warnings: set[str] = field(default_factory=set)
+
+    def warn_once(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.add(warning)
+            log.warning(warning)
+
+
+@dataclass
+class _Order:
+    """One rollout, over all its tries. A doubtful reply is asked for again: a fault passes, and the truth repeats."""
+
+    server: _Server
+    request: Request
+    seed: int
+    sampling: Sampling
+    measuring: bool  # a server's short context would falsify the result, and so is an error
+    _sent: dict[str, Any] = field(default_factory=dict)
+    _overflow: Refusal | None = None
+    _empty: int = 0
+    _cut_at: set[int] = field(default_factory=set)
+
+    def call(self) -> Call:
+        route = "chat/completions" if self.request.chat else "completions"
+        return Call(route, self._body, self._read, refused=self._refused)
+
+    def _body(self) -> dict[str, Any]:
+        request = replace(self.request, limit=_PROBE_TOKENS) if self._overflow else self.request
+        self._sent = self.server.dialect.body(request, self.seed, self.sampling)
+        return self._sent
+
+    def _refused(self, refusal: Refusal) -> None:
+        if is_overflow(refusal) and not self.measuring:
+            if self.server.answered or self._overflow:
+                return
+            self._overflow = refusal  # a low limit will show whether the prompt or the limit is at fault
+            raise Resend
+        sent = self._sent
+        if self._body() != sent or (not self.server.answered and self.server.dialect.adapt(refusal, sent)):
+            raise Resend
+        raise explained(refusal, bool(self.request.chat))
+
+    def _read(self, reply: Any) -> TextRollout | None:
+        request, server = self.request, self.server
+        if self._overflow:
+            if server.answered:
+                return None
+            raise explained(self._overflow, bool(request.chat))
+        rollout, cut = read_rollout(reply, bool(request.chat))
+        if rollout.stopped and not rollout.text.strip():
+            self._empty += 1
+            if self._empty < _EMPTY_TRIES:
+                raise TryAgain("an empty reply")
+        if cut and rollout.length < request.limit - _SLACK:
+            self._doubt_cut(rollout)
+        server.answered = True
+        if left_out := ", ".join(sorted(server.dialect.left_out)):
+            server.warn_once(f"The server does not take {left_out}, so its own defaults hold for them.")
+        if rollout.length > request.limit:
+            server.warn_once("The server does not keep to the limit on tokens. Longer replies count in full.")
+        if not request.chat and rollout.prompt_length != len(request.prompt_tokens):
+            server.warn_once("The server counts other prompt tokens than it was sent: it may have changed them.")
+        return rollout
+
+    def _doubt_cut(self, rollout: TextRollout) -> None:
+        """llama.cpp ends a reply without a word when its context is full, which would pass for the budget's cut."""
+        cause = f"cut after {rollout.length} of its {self.request.limit} tokens"
+        if rollout.length not in self._cut_at:
+            self._cut_at.add(rollout.length)
+            raise TryAgain(f"a reply that was {cause}")
+        cure = "lower --budget.eval_tokens, or start the server with a longer context"
+        require(not self.measuring, f"the server has no room, and a reply was {cause}: {cure}")
+        self.server.warn_once(f"The server cuts replies before their limit: {cure}.")
+
+
+def _no_list(refusal: Refusal) -> None:
+    """A server need not list its models, and a key need not be allowed to ask."""
+    if refusal.status not in (400, 403, 404, 405, 501):
+        raise refusal
+
+
+def _model_names(reply: Any) -> list[str]:
+    entries = reply.get("data") if isinstance(reply, dict) else reply
+    entries = entries if isinstance(entries, list) else []
+    return [str(entry["id"]) for entry in entries if isinstance(entry, dict) and "id" in entry]

@@ -1,0 +1,40 @@
+"""What is read of a model to put prompts to it, which depends on the sampler."""
+
+import re
+from collections.abc import Sequence
+
+from lit_reason.errors import require
+from lit_reason.grading.prompt_format import PromptEncoder, PromptFormat
+from lit_reason.grading.reply import defuse
+from lit_reason.model.source import ModelSource, read_served_source, read_source, unread_source
+from lit_reason.sampling.sampler import Chat, Sampler
+
+# The first character of the usual control tokens. With no tokenizer, the model's own are not known.
+_CONTROL = re.compile(r"<(?=[|｜][\w▁|｜]+>|/?s>|[be]os>|\w+_of_turn>|\w+\|>)|\[(?=/?(?:INST|SYSTEM_PROMPT)\])")
+
+
+class ChatEncoder(PromptEncoder):
+    """A format with no tokenizer: the server holds that, and applies the chat template."""
+
+    def __init__(self, wording: PromptFormat) -> None:
+        require(wording.template != "plain", "--prompt.template=plain is not a chat: set --sampler.route=completions")
+        self.wording, self.chat, self.in_think = wording, True, False
+
+    def as_chat(self, questions: Sequence[str]) -> Chat:
+        harmless = [defuse(_CONTROL.sub(r"\g<0> ", question)) for question in questions]
+        return Chat(self.wording.messages(harmless), self.wording.thinking)
+
+
+def read_model(name: str, sampler: Sampler) -> ModelSource:
+    """As much of the model as the sampler needs."""
+    if not sampler.needs_tokenizer:
+        return unread_source(name)
+    return read_source(name) if sampler.needs_weights else read_served_source(name)
+
+
+def connect(name: str, wording: PromptFormat, sampler: Sampler) -> tuple[ModelSource, PromptEncoder]:
+    """Read the model's small files, and tell the sampler which model it is to serve."""
+    source, local = read_model(name, sampler), sampler.needs_tokenizer
+    encoder = PromptEncoder(wording, source.tokenizer, source.stop_ids) if local else ChatEncoder(wording)
+    sampler.connect(name)
+    return source, encoder

@@ -1,0 +1,99 @@
+"""A rollout as text: its answers, its segments and their tokens."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from lit_reason.grading.prompt_format import PromptEncoder
+from lit_reason.grading.reply import Reading, read_reply
+from lit_reason.records import Rollout
+from lit_reason.sampling.sampler import TextRollout
+from lit_reason.step.prompting import ChatEncoder
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One rollout of a prompt of N problems, read but not graded. It is the same from every sampler."""
+
+    rollout: Rollout
+    text: str  # without the stop token
+    reading: Reading
+    spans: list[tuple[int, int]]  # [N] each segment's range of tokens, empty when not reached
+    length: int  # tokens
+    prompt_length: int
+
+    @property
+    def segment_tokens(self) -> list[float]:
+        """[N] each problem's own tokens, plus an equal share of those in no segment."""
+        own = [end - start for start, end in self.spans]
+        return [tokens + (self.length - sum(own)) / len(own) for tokens in own]
+
+    @property
+    def pieces(self) -> tuple[str, ...]:
+        """[N] the text, cut where a segment starts. Text in no segment stays with the piece before it."""
+        starts = [span[0] if span else len(self.text) for span in self.reading.spans[1:]]
+        cuts = [0, *reversed(list(itertools.accumulate(reversed(starts), min))), len(self.text)]
+        return tuple(self.text[start:end] for start, end in itertools.pairwise(cuts))
+
+
+@dataclass(frozen=True)
+class ReplyReader:
+    encoder: PromptEncoder
+    stop_ids: Collection[int]
+    lenient: bool
+
+    def read(self, rollout: Rollout, problem_count: int, prompt_tokens: np.ndarray) -> Reply:
+        if isinstance(rollout, TextRollout):
+            text, length = self._without_stop(rollout), rollout.length
+            edge = self._estimated_edges(rollout, text)
+        else:
+            text, length = self._decode(rollout.tokens[: len(rollout.tokens) - rollout.stopped]), len(rollout.tokens)
+            edge = self._sampled_edges(rollout.tokens, text)
+        in_think = self.encoder.starts_in_think(rollout.stopped)
+        reading = read_reply(text, problem_count, in_think=in_think, lenient=self.lenient)
+        # The stop token goes with the last segment.
+        spans = [
+            (edge(span[0]), length if span[1] == len(text) else edge(span[1])) if span else (0, 0)
+            for span in reading.spans
+        ]
+        return Reply(rollout, text, reading, spans, length, prompt_length(rollout, prompt_tokens))
+
+    def _decode(self, tokens: np.ndarray) -> str:
+        return self.encoder.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False)
+
+    def _without_stop(self, rollout: TextRollout) -> str:
+        """Some servers spell it out."""
+        stops = (self._decode(np.array([token])) for token in self.stop_ids if rollout.stopped)
+        return min((rollout.text.removesuffix(stop) for stop in stops), key=len, default=rollout.text)
+
+    def _sampled_edges(self, tokens: np.ndarray, text: str) -> Callable[[int], int]:
+        """From a place in the text to the sampled tokens before it. Encoding the text again could give other tokens."""
+
+        @functools.cache
+        def edge(character: int) -> int:
+            if not character:
+                return 0
+            # Not by length: the first byte of a character already decodes to a placeholder for it.
+            before, counts = text[:character], range(len(tokens))
+            return bisect.bisect_left(counts, True, key=lambda count: self._decode(tokens[:count]).startswith(before))
+
+        return edge
+
+    def _estimated_edges(self, rollout: TextRollout, text: str) -> Callable[[int], int]:
+        """The server's count, shared out by the tokens that the tokenizer would choose, or else by characters."""
+        shown = max(rollout.length - rollout.hidden - rollout.stopped, 0)
+        if isinstance(self.encoder, ChatEncoder):
+            return lambda character: rollout.hidden + round(shown * character / max(len(text), 1))
+        tokens = np.array(self.encoder.tokenizer.encode(text, add_special_tokens=False, verbose=False), dtype=int)
+        lost = len(text) - len(again := self._decode(tokens))  # some tokenizers drop a leading space
+        edge = self._sampled_edges(tokens, again)
+        return lambda character: round(shown * edge(max(character - lost, 0)) / max(len(tokens), 1))
+
+
+def prompt_length(rollout: Rollout, prompt_tokens: np.ndarray) -> int:
+    """A server's own count, where there is one."""
+    return rollout.prompt_length if isinstance(rollout, TextRollout) else len(prompt_tokens)
