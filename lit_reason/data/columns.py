@@ -120,4 +120,4 @@ def _flat(value: Any) -> str:
 
 
 def flag(role: str) -> str:
-    return f"--{role}_column (--data.{role}_column in fit and validate)"
+    return f"--{role}_column (--data.{role}_column in fit, validate and predict)"

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from lightning.pytorch import LightningDataModule
 
 from lit_reason.data.grouping import TrainingPrompts, evaluation_prompts
+from lit_reason.data.questions import QuestionTable
 from lit_reason.data.sources import read_problems
 from lit_reason.errors import require
 from lit_reason.records import EvalPrompt, Problem, Prompt
@@ -56,11 +57,13 @@ class ProblemDataModule(LightningDataModule):
         train: A benchmark's name, a Hub id, a file, or `generated`. Add `[:K]` for the first K problems.
         val: One such source, a list of them, or null. `holdout` keeps a tenth of `train` (256 at most) out of training.
         test: The sources for `test`; null is the same as `val`.
+        predict: The source for `predict`: questions that need no gold.
         problems_per_prompt: N in training.
         prompts_per_step: The prompts of one step, over all ranks.
         question_column: The column of questions, where it cannot be told.
         answer_column: The column of gold answers, where it cannot be told.
         difficulty_column: The column of difficulties, where it cannot be told.
+        owner_column: In `predict`, the column that says whose each question is. No prompt mixes owners.
     """
 
     def __init__(
@@ -75,6 +78,8 @@ class ProblemDataModule(LightningDataModule):
         question_column: str | None = None,
         answer_column: str | None = None,
         difficulty_column: str | None = None,
+        predict: str | None = None,
+        owner_column: str | None = None,
     ) -> None:
         super().__init__()
         require(problems_per_prompt >= 1, "--data.problems_per_prompt must be 1 or more")
@@ -86,12 +91,17 @@ class ProblemDataModule(LightningDataModule):
             "answer_column": answer_column,
             "difficulty_column": difficulty_column,
         }
+        self.predict, self.owner_column = predict, owner_column
         self.train_problems: list[Problem] = []
         self.eval_sets: dict[str, list[Problem]] = {}
         self._stage: str | None = None
 
     def setup(self, stage: str) -> None:
         if stage == self._stage:
+            return
+        if stage == "predict":
+            require(self.predict, "there is nothing to answer: set --data.predict to a file of questions")
+            self.questions = QuestionTable(str(self.predict), self.columns["question_column"], self.owner_column)
             return
         wanted = (self.test or self.val) if stage == "test" else self.val
         sources = [wanted] if isinstance(wanted, str) else wanted or []

@@ -85,7 +85,8 @@ def _split(lines: Iterable[str], separator: str, path: Path) -> Iterator[Cells |
                 yield Skipped(line, 'a quote does not close at the end of its cell (write a quote inside quotes as "")')
                 continue
             cells = last.rstrip("\n").split("\t")  # many TSV writers never quote, so a quote is only a character
-        if any(map(str.strip, cells)) and not _NOT_A_ROW.fullmatch(last):
+        # A lone pair of quotes is how a table of one column writes an empty cell.
+        if (any(map(str.strip, cells)) or last.strip() == '""') and not _NOT_A_ROW.fullmatch(last):
             yield line, cells
 
 

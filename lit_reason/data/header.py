@@ -22,15 +22,23 @@ def find_header(top: Sequence[Cells], named: Collection[str]) -> tuple[int, int]
     Without familiar names it is the first row that is as full as most are: a title has fewer cells.
     """
     familiar = (ALL_QUESTION | ALL_ANSWER | set(map(column_key, named))) - {""}
-    scores = [min(2, len({column_key(cell) for cell in cells if isinstance(cell, str)} & familiar)) for _, cells in top]
+    names = [{column_key(cell) for cell in cells if isinstance(cell, str)} & familiar for _, cells in top]
+    scores = [min(2, len(found)) for found in names]
     sizes = [sum(not is_blank(cell) for cell in cells) for _, cells in top]
     usual = max(Counter(sizes).items(), key=lambda item: item[::-1])[0]
     first_full = next(index for index, size in enumerate(sizes) if size >= usual)
     best = scores.index(max(scores))
     # One familiar word may be a title ("Problems") or a value ("A"), unless it heads a list of questions.
     heads_list = scores[best] == 1 and best == 0 and scores[first_full] == 0 and len(top[0][1]) == 1
-    if scores[best] == 2 or (heads_list and sizes.count(1) > 1):
+    # Under a header with no gold, a row may hold a familiar word beside a letter.
+    is_row = first_full < best and scores[first_full] and sum(len(name) > 1 for name in names[best]) == 1
+    if (scores[best] == 2 and not is_row) or (heads_list and sizes.count(1) > 1):
         return scores[best], best
+    for index in range(1, len(top)):  # a header with no gold: below a blank line, or a bare word above a list
+        gap = top[index][0] > top[index - 1][0] + 1
+        set_off = (gap and index == 1) if scores[first_full] else (gap or usual == 1)
+        if set_off and sizes[index] >= usual and any(len(name) > 1 for name in names[index] - ALL_ANSWER):
+            return scores[index], index
     return scores[first_full], first_full
 
 

@@ -20,10 +20,11 @@ class Layout:
     """Found once from a sample of rows, so that every row is read the same way.
 
     `named` maps `question`, `answer` or `difficulty` to the column that the user has asked for. One that the table
-    lacks is listed in `absent`, and the usual names are tried: the same flags serve several sources.
+    lacks is listed in `absent`, and the usual names are tried: the same flags serve several sources. Without
+    `graded`, no gold is needed and only `asked` applies.
     """
 
-    def __init__(self, sample: Sequence[Row], named: Mapping[str, str]) -> None:
+    def __init__(self, sample: Sequence[Row], named: Mapping[str, str], graded: bool = True) -> None:
         columns = Columns(sample)
         chosen = {role: column for role, name in named.items() if (column := columns.named(name))}
         self.absent = {role: name for role, name in named.items() if role not in chosen}
@@ -31,12 +32,16 @@ class Layout:
         self.option_columns = _option_columns(columns, taken)
         taken += self.option_columns
         self.question = chosen.get("question") or self._required(columns, names.QUESTION, "question", taken)
-        self.answer = chosen.get("answer") or self._required(columns, names.ANSWER, "answer", taken)
+        self.wrong_answers = [column for column in columns.all if column.key.startswith("incorrectanswer")]
+        self.answer = Column(())
+        if graded or self.wrong_answers:  # beside wrong answers, the right one is an option
+            self.answer = chosen.get("answer") or self._required(columns, names.ANSWER, "answer", taken)
         taken += [self.question, self.answer]
-        self.difficulty = chosen.get("difficulty") or columns.optional(names.DIFFICULTY, "difficulty", taken)
+        self.difficulty = chosen.get("difficulty")
+        if graded and not self.difficulty:
+            self.difficulty = columns.optional(names.DIFFICULTY, "difficulty", taken)
         self.lead_in = None if "question" in chosen else columns.optional(names.LEAD_IN, "lead-in", taken)
         self.option_list = None if self.option_columns else columns.optional(names.CHOICES, "options", taken)
-        self.wrong_answers = [column for column in columns.all if column.key.startswith("incorrectanswer")]
         self.worked = "answer" not in chosen and any(self.answer.key in keys for keys in names.SOLUTION)
         self.columns = self._describe(columns)
         self.pointer, doubt = choices.find_pointer(self._examples(sample))
@@ -58,8 +63,10 @@ class Layout:
             ("question", self.question, names.RIVAL_QUESTION),
             ("answer", self.answer, names.RIVAL_ANSWER),
         ):
-            if role not in chosen and (rival := columns.rival(used, keys, taken)):
+            if used.path and role not in chosen and (rival := columns.rival(used, keys, taken)):
                 yield f"the {role} was read from {used.name!r}, not {rival.name!r}: {flag(role)} chooses"
+        if not (self.answer.path or self.option_columns) and {"a", "b"} <= {column.key for column in columns.all}:
+            yield "its columns a and b were not read as options: if they are, name them option_a and option_b"
         if self.worked and self.answer.key in names.SOLUTION[-1]:
             yield f"it has no answer column, so the final answers in {self.answer.name!r} were taken as right"
         if self.difficulty:
@@ -84,7 +91,14 @@ class Layout:
         used = {role: [c.name for c in found if c and not columns.is_empty(c)] for role, found in parts.items()}
         return {role: " + ".join(found) for role, found in used.items() if found}
 
-    def problem(self, row: Row) -> Problem:
+    def asked(self, row: Row) -> str:
+        """The question of `problem`, for a row that may have no gold."""
+        if self.wrong_answers:
+            return self.problem(row).question
+        question, options = self._question(row), self._options(row)
+        return choices.list_options(question, options) if options else question
+
+    def _question(self, row: Row) -> str:
         question = question_of(self.question(row))
         if self.lead_in and (lead_in := text_of(self.lead_in(row))):
             question = _join(lead_in, question, is_whole=self.lead_in.key == "instruction")
@@ -92,6 +106,10 @@ class Layout:
             raise Unusable("no question")
         if len(question) < 20 and question.casefold().rstrip(":") in _TOTALS:
             raise Unusable("a spreadsheet's row of totals")
+        return question
+
+    def problem(self, row: Row) -> Problem:
+        question = self._question(row)
         gold = gold_of(self.answer(row), worked=self.worked)
         if not gold:
             raise Unusable("no answer")

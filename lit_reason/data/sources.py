@@ -6,13 +6,13 @@ import difflib
 import gc
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 
-from lit_reason.data.benchmarks import BENCHMARKS
+from lit_reason.data.benchmarks import BENCHMARKS, Benchmark
 from lit_reason.data.cells import Unusable
 from lit_reason.data.doubts import Doubts
 from lit_reason.data.hub import read_dataset
@@ -23,7 +23,7 @@ from lit_reason.errors import UserError, require
 from lit_reason.records import Problem
 from lit_reason.terminal import one_line
 
-_SAMPLE_ROWS = 1000
+SAMPLE_ROWS = 1000
 _SPLIT = re.compile(r"train|test|validation|valid|val|dev")
 
 
@@ -71,16 +71,31 @@ def read_problems(
         return ProblemSet(name, generate_problems(parts == ["train"] if parts else training)[:count])
     if location.lower() in BENCHMARKS:
         return _read_benchmark(location.lower(), parts, count, training)
-    if os.path.isdir(path):
-        config, split = _config_and_split(parts)
-        table = read_dataset(os.path.abspath(path), [config], split, training)
-    elif os.path.lexists(path) or path.suffix.lower() in SUFFIXES:
-        table = open_table(path, ":".join(parts) or None, named.values())
+    return _collect(_open(location, parts, training, named.values()), name, location, named, count)
+
+
+def open_rows(source: str, named: dict[str, str]) -> tuple[Table, dict[str, str]]:
+    """A source's rows as they stand, and `named` with a benchmark's own columns. `[:K]` keeps the first K rows."""
+    location, parts, count = _parse(source)
+    if location == "generated":
+        rows = ({"question": problem.question, "gold": problem.gold} for problem in read_problems(source).problems)
+        return Table(enumerate(rows, 1)), named
+    if benchmark := BENCHMARKS.get(location.lower()):
+        table, named = _open_benchmark(benchmark, parts, training=False), named | {"question": benchmark.question}
     else:
-        _require_hub_id(location)
-        config, split = _config_and_split(parts)
-        table = read_dataset(location, [config], split, training)
-    return _collect(table, name, location, named, count)
+        table = _open(location, parts, False, named.values())
+    return replace(table, rows=islice(table.rows, count)), named
+
+
+def _open(location: str, parts: list[str], training: bool, named: Collection[str]) -> Table:
+    path = Path(os.path.expanduser(location))
+    config, split = _config_and_split(parts)
+    if os.path.isdir(path):
+        return read_dataset(os.path.abspath(path), [config], split, training)
+    if os.path.lexists(path) or path.suffix.lower() in SUFFIXES:
+        return open_table(path, ":".join(parts) or None, named)
+    _require_hub_id(location)
+    return read_dataset(location, [config], split, training)
 
 
 def _parse(source: str) -> tuple[str, list[str], int | None]:
@@ -126,11 +141,15 @@ def _require_hub_id(location: str) -> None:
         raise UserError(f"{location} is not a file, a folder or a benchmark: {hint}")
 
 
-def _read_benchmark(name: str, parts: list[str], count: int | None, training: bool) -> ProblemSet:
-    benchmark = BENCHMARKS[name]
+def _open_benchmark(benchmark: Benchmark, parts: list[str], training: bool) -> Table:
     config, split = _config_and_split(parts)
     usual = (benchmark.train or benchmark.test) if training else (benchmark.test or benchmark.train)
-    table = read_dataset(benchmark.hub_id, [config] if config else benchmark.configs, split or usual, training)
+    return read_dataset(benchmark.hub_id, [config] if config else benchmark.configs, split or usual, training)
+
+
+def _read_benchmark(name: str, parts: list[str], count: int | None, training: bool) -> ProblemSet:
+    benchmark = BENCHMARKS[name]
+    table = _open_benchmark(benchmark, parts, training)
     if training and not benchmark.train:
         table.notes.append("it is meant for evaluation: scores on it mean nothing after training on it")
     named = {"question": benchmark.question, "answer": benchmark.answer}
@@ -152,7 +171,7 @@ def _without_full_collections() -> Iterator[None]:
 
 @_without_full_collections()
 def _collect(table: Table, name: str, location: str, named: Mapping[str, str], count: int | None) -> ProblemSet:
-    top = list(islice(table.rows, _SAMPLE_ROWS))
+    top = list(islice(table.rows, SAMPLE_ROWS))
     require(top, f"{location} has no rows: it needs a question and an answer in each, under a header if it is a table")
     sample = [entry[1] for entry in top if not isinstance(entry, Skipped)]
     if not sample:
