@@ -14,6 +14,7 @@ MODULES = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path f
 LAYERS = [
     {"__main__"},
     {"cli"},
+    {"predict"},
     {"preflight", "export"},
     {"module", "strategies"},
     {"callbacks"},

@@ -12,8 +12,8 @@ from lit_reason.analysis.verdict import DEFAULT_MARGIN
 from lit_reason.analysis.wording import counted, describe_protocol
 from lit_reason.errors import UserError
 from lit_reason.export.fidelity import Fidelity
+from lit_reason.export.settings_file import SETTINGS_FILE
 from lit_reason.export.trained import Trained
-from lit_reason.export.writing import SETTINGS_FILE
 from lit_reason.terminal import printable
 
 
@@ -34,6 +34,8 @@ def model_card(trained: Trained, fidelity: Fidelity, adapter: bool, dtype: str) 
         _as_text(trained.encoder.render(["YOUR PROBLEM"])),
         "To measure it on your own problems, with this folder as MODEL:",
         _as_text(f"lit-reason validate --config MODEL/{SETTINGS_FILE} --policy.name=MODEL --data.val=FILE"),
+        "To answer questions with this prompt:",
+        _as_text("lit-reason predict --policy.name=MODEL --data.predict=FILE"),
         "## Training",
         _as_text(yaml.safe_dump(_method(trained.config), sort_keys=False)),
         "## Export check",

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 from torch import Tensor
 
 from lit_reason.analysis.evaluation import Evaluation, read_evaluation
 from lit_reason.errors import UserError
-from lit_reason.grading.prompt_format import PromptEncoder, PromptFormat
+from lit_reason.export.settings_file import prompt_format
+from lit_reason.grading.prompt_format import PromptEncoder
 from lit_reason.model.source import ModelSource, read_source
 from lit_reason.settings import PolicySettings
 from lit_reason.storage.checkpoint_file import read_checkpoint
@@ -41,22 +41,9 @@ def read_trained(path: Path, base: str | None) -> Trained:
         source = read_source(base or name)
     except UserError as error:
         raise UserError(str(error).replace("--policy.name", "--base")) from error
-    encoder = PromptEncoder(_prompt_format(config["prompt"]), source.tokenizer, source.stop_ids)
+    encoder = PromptEncoder(prompt_format(config["prompt"]), source.tokenizer, source.stop_ids)
     before, after = (_evaluation(path, name, number) for number in (0, step))
     return Trained(path, step, config, checkpoint["state_dict"], settings, source, encoder, before, after)
-
-
-def _prompt_format(stored: dict[str, Any]) -> PromptFormat:
-    set_parsing_settings(subclasses_enabled=[PromptFormat])
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_subclass_arguments(PromptFormat, "prompt")
-    try:
-        return parser.instantiate(parser.parse_object({"prompt": stored})).prompt
-    except ArgumentError as error:
-        raise UserError(
-            f"cannot build the run's prompt format {stored.get('class_path')}: export from a folder where it can be "
-            f"imported ({error})"
-        ) from error
 
 
 def _evaluation(checkpoint: Path, policy: str, step: int) -> Evaluation | None:

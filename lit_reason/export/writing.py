@@ -9,17 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from lit_reason.errors import UserError
+from lit_reason.export.settings_file import SETTINGS_FILE, settings_text
 from lit_reason.export.trained import Trained
 from lit_reason.model.policy import Policy
-
-FORMAT_VERSION = 1
-SETTINGS_FILE = "lit_reason.yaml"
 
 
 @contextmanager
@@ -71,8 +68,7 @@ def write_settings(trained: Trained, folder: Path, adapter: bool) -> None:
     settings["budget"] = {"eval_tokens": trained.config["budget"]["eval_tokens"]}
     if adapter and trained.settings.nf4:  # it was trained on these weights, not on the unquantised ones
         settings["policy"] = {"nf4": True, "lora_rank": trained.settings.lora_rank}
-    text = f"# lit-reason settings, format {FORMAT_VERSION}\n{yaml.safe_dump(settings, sort_keys=False)}"
-    (folder / SETTINGS_FILE).write_text(text, encoding="utf-8")
+    (folder / SETTINGS_FILE).write_text(settings_text(settings), encoding="utf-8")
 
 
 def _generation_config(trained: Trained) -> GenerationConfig:

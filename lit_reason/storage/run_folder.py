@@ -34,6 +34,10 @@ class RunFolder:
     def metrics(self) -> Path:
         return self.path / "metrics.csv"
 
+    @property
+    def predictions(self) -> Path:
+        return self.path / "predictions.jsonl"
+
     def checkpoint(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.ckpt"
 
@@ -127,4 +131,5 @@ class RunFolder:
 
 def _belongs_to_a_run(path: Path) -> bool:
     """Other files, such as a scheduler's log, do not make a folder taken."""
-    return path.name in ("config.yaml", "run.json", "metrics.csv", "checkpoints", "eval", "rollouts", "scale")
+    files = ("config.yaml", "run.json", "metrics.csv", "predictions.jsonl")
+    return path.name in (*files, "checkpoints", "eval", "rollouts", "scale", "predict")

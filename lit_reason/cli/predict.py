@@ -1,0 +1,94 @@
+"""`lit-reason predict`: answers to questions that have no gold."""
+
+import logging
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from lightning.pytorch.cli import LightningArgumentParser
+
+from lit_reason.analysis.wording import counted
+from lit_reason.cli.trainer import ReasoningCLI
+from lit_reason.export.settings_file import SETTINGS_FILE, read_settings
+from lit_reason.predict.folder import open_folder, open_journal, write_predictions
+from lit_reason.predict.input_rows import InputRows
+from lit_reason.predict.reporting import input_warnings, showing_progress, summary_text
+from lit_reason.predict.solver import Solver
+from lit_reason.terminal import one_line, printable
+
+log = logging.getLogger(__name__)
+
+# They say where and how fast a sampler runs, so a prediction may go on with others.
+_MACHINE_FLAGS = ("urls", "concurrency", "timeout", "patience", "max_rollouts", "kv_gib", "merge", "compile")
+
+
+class PredictCLI(ReasoningCLI):
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """An export's own settings come first, as a checkpoint's do."""
+        super().parse_arguments(parser, args)
+        name = self.config.policy.name
+        if name and not self.start and (exported := read_settings(name)):
+            log.info(
+                f"Using the prompt format and settings in the model's {SETTINGS_FILE}, unless flags say otherwise."
+            )
+            with tempfile.TemporaryDirectory() as folder:
+                stored = Path(folder, SETTINGS_FILE)
+                stored.write_text(yaml.safe_dump(exported))
+                super().parse_arguments(parser, [f"--config={stored}", *args])
+
+    def deciding_settings(self, rows: InputRows) -> dict[str, Any]:
+        """All that decides the answers. An unfinished prediction is taken up only if none of it has changed."""
+        config, module = yaml.safe_load(self._config_text(self.run)), self.model
+        sampler = config["sampler"]
+        flags = {name: value for name, value in sampler.get("init_args", {}).items() if name not in _MACHINE_FLAGS}
+        folders = filter(None, (module.source.base, module.source.adapter))
+        files = [file for name in folders for end in ("safetensors", "bin") for file in Path(name).glob(f"*.{end}")]
+        weights = [file for file in (*sorted(files), self.checkpoint) if file and file.is_file()]
+        return {
+            "input": rows.digest,
+            "policy": config["policy"],
+            "weights": [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in weights],
+            "prompt": config["prompt"],
+            "sampler": sampler | {"init_args": flags},
+            **{f"eval.{name}": value for name, value in asdict(self.datamodule.protocol).items() if name != "samples"},
+            "budget.eval_tokens": module.budget.eval_tokens,
+            "seed_everything": self.datamodule.seed,
+        }
+
+    def predict(self, rows: InputRows) -> dict[str, Any]:
+        module, protocol = self.model, self.datamodule.protocol
+        self.run.write(self.run.config, self._config_text(self.run))
+        log.info(f"Run folder: {self.run.path}")
+        log.info(f"{counted(len(rows.questions.texts), 'row')}, N = {protocol.problems_per_prompt}")
+        seed, shown = self.datamodule.seed, self.trainer.progress_bar_callback is not None
+        solver = Solver(module.policy_settings, module.source, module.collector, protocol, module.budget, seed)
+        dtype = torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32
+        with open_journal(self.run, len(rows.questions.texts)) as journal:
+            with (
+                solver.serving(self.trainer.strategy.root_device, dtype, self.checkpoint),
+                showing_progress(rows.questions, journal, shown) as progress,
+            ):
+                solver.solve(rows.questions, journal, progress)
+            return write_predictions(self.run, rows, journal)
+
+
+def run(argv: list[str]) -> None:
+    cli = PredictCLI(argv, stage="predict")
+    if not cli.trainer.is_global_zero:  # under a launcher, the others would answer everything again
+        return
+    if cli.datamodule.protocol.samples > 1:
+        log.warning("Each problem gets one answer: --eval.samples does not apply here.")
+    with tempfile.TemporaryFile() as spool:
+        rows = InputRows(cli.datamodule.questions, spool)
+        for warning in [*cli.datamodule.questions.notes, *input_warnings(rows)]:
+            log.warning(one_line(f"{cli.datamodule.predict}: {warning}"))
+        try:
+            cli.run = open_folder(cli.run.path, cli.deciding_settings(rows))
+            summary = cli.predict(rows)
+            cli.run.mark(cli.command, finished=True)
+        finally:
+            cli.run.release()
+    print(f"{summary_text(summary)}\n\n{printable(f'Saved in {cli.run.predictions}')}")

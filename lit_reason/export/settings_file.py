@@ -1,0 +1,80 @@
+"""`lit_reason.yaml`, which says how an exported model is to be prompted and sampled."""
+
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
+
+from lit_reason.errors import UserError, require
+from lit_reason.grading.prompt_format import PromptFormat
+
+FORMAT_VERSION = 1
+SETTINGS_FILE = "lit_reason.yaml"
+_FIRST_LINE = "# lit-reason settings, format "
+# The file is read unasked, and may be a stranger's: it cannot name another model, a server or a grader.
+_FOR_PREDICTION = {
+    "prompt": ("class_path", "init_args"),
+    "eval": ("problems_per_prompt", "temperature", "top_p", "lenient"),
+    "budget": ("eval_tokens",),
+    "policy": ("nf4", "lora_rank"),
+}
+
+
+def settings_text(settings: dict[str, Any]) -> str:
+    return f"{_FIRST_LINE}{FORMAT_VERSION}\n{yaml.safe_dump(settings, sort_keys=False)}"
+
+
+def read_settings(model: str) -> dict[str, dict[str, Any]]:
+    """What prediction takes from an export in a folder or on the Hub, by flag group. Nothing for any other model."""
+    path = _find(model)
+    if path is None:
+        return {}
+    try:
+        text = path.read_text("utf-8-sig")
+        version = re.match(rf"{_FIRST_LINE}(\d+)", text)
+        require(not version or int(version[1]) == FORMAT_VERSION, f"{path} has a newer format: upgrade lit-reason")
+        stored = yaml.safe_load(text)
+        settings = {
+            group: {name: value for name, value in stored[group].items() if name in names}
+            for group, names in _FOR_PREDICTION.items()
+            if group == "prompt" or group in stored
+        }
+        module = settings["prompt"]["class_path"].rpartition(".")[0]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
+        raise UserError(f"{path} is damaged ({error!r}): export or download the model again") from error
+    places = (Path(entry, *module.split(".")).with_suffix(end) for entry in sys.path for end in ("", ".py") if module)
+    require(
+        not any(place.exists() and place.resolve().is_relative_to(path.parent.resolve()) for place in places),
+        f"{path} names code in the model's own folder, {module}, which is never run: read it, and move it elsewhere",
+    )
+    return settings
+
+
+def _find(model: str) -> Path | None:
+    folder = os.path.expanduser(model)  # noqa: PTH111 (pathlib raises on an unknown ~user)
+    if os.path.exists(folder):  # noqa: PTH110
+        return path if (path := Path(folder, SETTINGS_FILE)).is_file() else None
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model, re.ASCII):
+        from huggingface_hub import errors, hf_hub_download
+
+        with suppress(OSError, errors.EntryNotFoundError, errors.HFValidationError):
+            return Path(hf_hub_download(model, SETTINGS_FILE))
+    return None
+
+
+def prompt_format(stored: dict[str, Any]) -> PromptFormat:
+    set_parsing_settings(subclasses_enabled=[PromptFormat])
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_subclass_arguments(PromptFormat, "prompt")
+    try:
+        return parser.instantiate(parser.parse_object({"prompt": stored})).prompt
+    except ArgumentError as error:
+        raise UserError(
+            f"cannot build the run's prompt format {stored.get('class_path')}: work in a folder where it can be "
+            f"imported ({error})"
+        ) from error

@@ -1,0 +1,1 @@
+"""Answering questions that have no gold, N to a prompt."""

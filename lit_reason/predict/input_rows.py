@@ -1,0 +1,54 @@
+"""The input's rows, from their reading to their lines in `predictions.jsonl`."""
+
+import hashlib
+import json
+import pickle
+import tempfile
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import BinaryIO
+
+from lit_reason.data.json_text import json_text
+from lit_reason.data.questions import QuestionTable
+from lit_reason.errors import UserError, require
+from lit_reason.predict.solver import Prediction, Questions
+
+_ADDED = [field.name for field in fields(Prediction)]
+
+
+class InputRows:
+    """Reads a table once. Its cells wait in `spool`, so they take no memory, and the source may change meanwhile."""
+
+    def __init__(self, table: QuestionTable, spool: BinaryIO) -> None:
+        self.questions, self._spool = Questions(), spool
+        names: set[str] = set()
+        digest = hashlib.sha256()
+        try:
+            for each in table:
+                self.questions.add(each.question, each.owner, each.fault)
+                digest.update(json.dumps([each.question, each.owner]).encode())
+                pickle.dump({name: json_text(value) for name, value in each.row.items()}, spool)
+                names.update(each.row)
+            spool.flush()
+        except OSError as error:
+            raise UserError(
+                f"cannot copy the input to {tempfile.gettempdir()} ({error.strerror}): make room, or set TMPDIR"
+            ) from error
+        faults = self.questions.faults
+        require(len(faults) < len(self.questions.texts), f"no row has a question ({faults.get(0)}): correct the input")
+        self.digest = digest.hexdigest()  # of all that decides the answers
+        kept = {"question"} if table.column == "question" else set()
+        self.renamed = {name: _free_name(name, names) for name in _ADDED if name in names - kept}
+
+    def lines(self, predictions: Iterator[Prediction]) -> Iterator[tuple[Prediction, str]]:
+        self._spool.seek(0)
+        for prediction in predictions:
+            cells = {self.renamed.get(name, name): text for name, text in pickle.load(self._spool).items()}
+            cells |= {name: json.dumps(getattr(prediction, name)) for name in _ADDED if name not in cells}
+            yield prediction, "{" + ", ".join(f"{json.dumps(name)}: {text}" for name, text in cells.items()) + "}\n"
+
+
+def _free_name(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name = f"original_{name}"
+    return name

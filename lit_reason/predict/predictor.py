@@ -1,0 +1,120 @@
+"""The Python API."""
+
+import io
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Self
+
+import torch
+
+from lit_reason.callbacks.budget import BudgetEnforcer
+from lit_reason.data.cells import Unusable, text_of
+from lit_reason.data.questions import owner_key
+from lit_reason.errors import require
+from lit_reason.export.settings_file import prompt_format, read_settings
+from lit_reason.grading.grader import Grader
+from lit_reason.grading.prompt_format import PromptFormat
+from lit_reason.predict.journal import Journal
+from lit_reason.predict.solver import Prediction, Questions, Solver
+from lit_reason.sampling.builtin import BuiltinSampler
+from lit_reason.sampling.sampler import Sampler
+from lit_reason.sampling.server import ServerSampler
+from lit_reason.settings import EvalProtocol, PolicySettings
+from lit_reason.step.collector import Collector
+from lit_reason.step.prompting import connect
+from lit_reason.step.ranks import Ranks
+from lit_reason.step.stages import Stages
+
+__all__ = ["Prediction", "Predictor"]
+
+
+class Predictor:
+    """Answers questions, N to a prompt, as `lit-reason predict` does.
+
+    A setting that is left as None is the export's own, and else that of `lit-reason validate`.
+
+    Args:
+        model: An export, or any model or LoRA adapter, as a folder or a Hub id.
+        server: The address of an OpenAI-compatible server that serves it, or its replicas'. No weights are then loaded.
+        problems_per_prompt: N.
+        max_tokens: The limit on one reply, for all of its problems.
+        temperature: 0 is greedy.
+        top_p: Sample from the likeliest tokens that hold this share of the probability.
+        seed: The same seed and questions give the same samples.
+        prompt: The wording of a prompt.
+        sampler: In place of `server`, any sampler, such as `ServerSampler(url, route="chat")`.
+        device: Where local weights go; None is a GPU if there is one.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        server: str | Sequence[str] | None = None,
+        problems_per_prompt: int | None = None,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        prompt: PromptFormat | None = None,
+        sampler: Sampler | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        require(server is None or sampler is None, "both server and sampler were given: leave one out")
+        for name, count in {"problems_per_prompt": problems_per_prompt, "max_tokens": max_tokens}.items():
+            require(count is None or (count >= 1 and count == int(count)), f"{name} must be a whole number, 1 or more")
+        if server is not None:
+            sampler = ServerSampler(server if isinstance(server, str) else list(server))
+        name, sampler = os.fspath(model), sampler or BuiltinSampler()
+        stored = read_settings(name)
+        given = {"problems_per_prompt": problems_per_prompt, "temperature": temperature, "top_p": top_p}
+        protocol = EvalProtocol(**stored.get("eval", {}) | {key: v for key, v in given.items() if v is not None})
+        policy = PolicySettings(name, **stored.get("policy", {}))
+        budget = BudgetEnforcer(**{"eval_tokens": int(max_tokens)} if max_tokens else stored.get("budget", {}))
+        prompt = prompt or (prompt_format(stored["prompt"]) if stored else PromptFormat())
+        source, encoder = connect(name, prompt, sampler)
+        budget.fit_window(source.context_window, None)
+        collector = Collector(encoder, sampler, Grader(), Ranks(), Stages())
+        self._solver = Solver(policy, source, collector, protocol, budget, seed)
+        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        fast_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._turn, self._serving, self._open = threading.Lock(), ExitStack(), True
+        self._serving.enter_context(self._solver.serving(device, torch.bfloat16 if fast_bf16 else torch.float32))
+
+    def predict(self, questions: Iterable[str], owners: Iterable[object] | None = None) -> list[Prediction]:
+        """A prediction for each question, in order. Calls from several threads take turns.
+
+        Args:
+            questions: The problems, as text.
+            owners: Whose each question is. No prompt mixes owners, and a question with an empty one goes alone.
+        """
+        require(not isinstance(questions, str | bytes), "questions is one text: put it in a list")
+        texts = list(questions)
+        keys = [""] * len(texts) if owners is None else list(map(owner_key, owners))
+        require(len(keys) == len(texts) and not isinstance(owners, str), "owners must list one owner for each question")
+        asked = Questions()
+        for text, owner in zip(texts, keys, strict=True):
+            try:
+                asked.add(clean := text_of(text), owner, None if clean else "no question")
+            except Unusable as reason:
+                asked.add("", owner, str(reason))
+        journal = Journal(io.BytesIO(), len(texts))
+        with self._turn:
+            require(self._open, "this Predictor was closed: make another")
+            self._solver.solve(asked, journal)
+        return [replace(asked.prediction(row, journal), question=text) for row, text in enumerate(texts)]
+
+    def close(self) -> None:
+        """Free the weights. Leaving a `with` block does so too."""
+        with self._turn:
+            self._open = False
+            self._serving.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
