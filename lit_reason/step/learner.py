@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from lit_reason.errors import UserError
 from lit_reason.model.policy import Policy
 from lit_reason.model.shards import whole
 from lit_reason.records import Group, MicroBatch
@@ -58,6 +59,7 @@ class Learner:
     temperature: float
     ranks: Ranks
     stages: Stages
+    max_gap: float = math.inf  # the sampler's
 
     def learn(
         self, groups: Sequence[Group], advantages: Sequence[np.ndarray], budget: int
@@ -75,12 +77,16 @@ class Learner:
                 for scored in passes:
                     with self._gradient_sync(scored is passes[-1]):
                         self._backward(scored, tally)
+            if passes is updates[0]:  # no weight has moved yet
+                self._refuse_stale(self._sums(tally))
             with self.stages("update"):
                 norms.append(self._update(optimizer))
+        sums = self._sums(tally)
+        self._refuse_stale(sums)
         # Lightning counts a step when its own wrapper is stepped. With no gradients left, that moves no weight.
         wrapper: Any = self.module.optimizers()
         wrapper.step()
-        return tally.entropies, {"train/lr": lr, **self._metrics(tally, norms)}
+        return tally.entropies, {"train/lr": lr, **self._metrics(sums, norms)}
 
     def measure(
         self, groups: Sequence[Group], budget: int
@@ -160,10 +166,23 @@ class Learner:
         optimizer.zero_grad()
         return norm
 
-    def _metrics(self, tally: _Tally, norms: list[float]) -> dict[str, float]:
+    def _sums(self, tally: _Tally) -> Counter[str]:
         sums: Counter[str] = Counter()
         for part in self.ranks.gather(tally.sums):
             sums.update(part)
+        return sums
+
+    def _refuse_stale(self, sums: Counter[str]) -> None:
+        """Not a CleanStop, which would save: the EMA has taken these rollouts in, and the last checkpoint has not."""
+        gap = sums["sampler_gap"] / max(sums["tokens"], 1)
+        if gap > self.max_gap:
+            raise UserError(
+                f"the sampler's weights are stale or another model's: in step {self.module.global_step + 1} its "
+                f"log-probs are {gap:.3g} a token from the trainer's, and --sampler.max_gap is {self.max_gap:g}. "
+                "Nothing of this step was saved: restart the server, and go on with --ckpt_path=last"
+            )
+
+    def _metrics(self, sums: Counter[str], norms: list[float]) -> dict[str, float]:
         finite = [norm for norm in norms if np.isfinite(norm)]
         metrics: dict[str, float] = {"updates": len(finite), "non_finite_updates": len(norms) - len(finite)}
         if sums["tokens"]:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from lit_reason.errors import UserError
 from lit_reason.records import Rollout
 from lit_reason.rl.losses import Loss
 from lit_reason.sampling.builtin import BuiltinSampler
@@ -219,3 +220,18 @@ def test_bf16_keeps_updates_at_a_rate_of_one_in_a_million(tmp_path, plain, group
     assert (weights(policy.model.model.layers) != start).float().mean() > 0.99
     assert {value.dtype for state in optimizer.state.values() for value in state.values()} == {torch.float32}
     assert torch.equal(policy.model.model.rotary_emb.inv_freq, plain.model.rotary_emb.inv_freq)
+
+
+@pytest.mark.parametrize("advantages", [ADVANTAGES, [np.zeros(2)] * 2], ids=["learning", "idle"])
+def test_a_gap_past_the_samplers_limit_is_refused_before_any_weight_moves(tiny_llama, groups, advantages):
+    stale = [
+        with_rollouts(group.prompt_tokens, [replace(r, logprobs=r.logprobs - 0.2) for r in group.rollouts])
+        for group in groups
+    ]
+    policy = load_policy(tiny_llama)
+    learner, before = learner_for(policy, Loss(), prompts_per_update=1), weights(policy)
+    with pytest.raises(UserError, match=r"stale .* in step 1 its log-probs are 0\.2 a token"):
+        replace(learner, max_gap=0.19).learn(stale, advantages, BUDGET)
+    assert torch.equal(weights(policy), before)
+    metrics = replace(learner, max_gap=0.21).learn(stale, advantages, BUDGET)[1]
+    assert metrics["train/sampler_gap"] == pytest.approx(0.2, abs=1e-4)

@@ -1,0 +1,237 @@
+"""Training rollouts from vLLM servers, which are sent the policy's weights through a folder that both can see."""
+
+import functools
+import itertools
+import logging
+import math
+import shutil
+import tempfile
+import uuid
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from lit_reason.errors import CleanStop, UserError, require
+from lit_reason.model.policy import Policy
+from lit_reason.records import Rollout
+from lit_reason.sampling.exchange import Call, TryAgain
+from lit_reason.sampling.replicas import Replicas
+from lit_reason.sampling.sampler import Request, Sampler, Sampling
+from lit_reason.sampling.vllm_control import Control, Settings, holds, none_if_missing, unload
+from lit_reason.sampling.vllm_ranks import failing_together, is_first_rank, on_first_rank
+from lit_reason.sampling.vllm_weights import Version, adapter_rank, comparable_base, digests_of, on_host, write
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
+_ROUNDS = 3  # of sampling in one call, with the weights sent again in between
+# A field that is left out takes its value from the model's generation config.
+_PLAIN_SOFTMAX = {
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+
+
+class VllmSampler(Sampler):
+    """Samples from vLLM 0.35 servers, and sends them the weights. One with --enable-sleep-mode sleeps in between.
+
+    Args:
+        urls: The server's address, or a list of its replicas.
+        folder: Where weights are handed over; every server must see it at this path. Null is the temporary folder.
+        max_gap: Stop when the server's log-probs are further than this from the trainer's, on average over tokens.
+        checksums: Compare the server's weights with the trainer's, bit for bit, after each update.
+        concurrency: The most requests that each replica has at once, from each rank.
+        timeout: Seconds for one try of one request.
+        patience: Seconds for which a failing request is tried again while no other succeeds.
+    """
+
+    def __init__(
+        self,
+        urls: list[str] | str = "http://localhost:8000",
+        folder: str | None = None,
+        max_gap: float = 0.1,
+        checksums: bool = True,
+        concurrency: int = 256,
+        timeout: float = 3600.0,
+        patience: float = 300.0,
+    ) -> None:
+        require(max_gap > 0, "--sampler.max_gap must be above 0")
+        self.replicas = Replicas(urls, concurrency, timeout, patience)
+        self.folder = Path(folder or tempfile.gettempdir()).expanduser().absolute()
+        self.max_gap, self.checksums = max_gap, checksums
+        self._settings: dict[str, Settings] = {}
+        self._version: Version | None = None
+        self._has_served = False
+
+    def connect(self, name: str) -> None:
+        self._each(Control.check_release)
+        self._each(Control.settings)
+
+    def check_training(self, sampling: Sampling) -> None:
+        require(
+            sampling.top_p == 1,
+            "vLLM gives no log-probs after temperature and before top-p: set --rollout.top_p=1 to train with it",
+        )
+        require(
+            sampling.temperature >= _LOWEST_TEMPERATURE,
+            f"--rollout.temperature must be {_LOWEST_TEMPERATURE} or more for vLLM",
+        )
+
+    # Weights
+
+    @contextmanager
+    def serving(self, policy: Policy) -> Iterator[None]:
+        with ExitStack() as leftovers:
+            try:
+                with self._saving_on_failure():
+                    self._version = version = self._publish(policy, leftovers)
+                    on_first_rank(lambda: self._each(lambda control: control.serve(version)))
+                self._has_served = True
+                yield
+            except BaseException:  # the other ranks may be gone, and so may a server
+                if self._version and self._version.adapter and is_first_rank():
+                    with suppress(UserError, RuntimeError):  # no thread starts while Python exits
+                        self.replicas.survey(unload(self._version))
+                raise
+            finally:
+                self._version = None
+            on_first_rank(lambda: self._each(functools.partial(self._release, version)))
+
+    def _publish(self, policy: Policy, leftovers: ExitStack) -> Version:
+        """Write the weights under a name that is new to every server and cache, whatever the run or the step."""
+        rank, first = adapter_rank(policy), is_first_rank()
+        self._settings = on_first_rank(lambda: self._each(lambda control: control.settings(rank)))
+        (dtype, *others), servers = {each.dtype for each in self._settings.values()}, self._settings.values()
+        require(not others, "the replicas hold their weights in different types: start them with one --dtype")
+        compared = self.checksums and not any(each.quantised for each in servers)
+        if rank:
+            weights = on_host(policy.trained_state().items(), torch.float32, first)
+            # The base never changes. A trainer that rounded it otherwise than the server has nothing to compare.
+            compared = compared and not self._has_served and policy.dtype in (dtype, torch.float32)
+            checked = on_host(comparable_base(policy), dtype, first) if compared else {}
+        else:
+            weights = on_host(policy.merged_weights(), dtype, first)
+            checked = weights if compared else {}
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()  # for a server on the same GPU, which is about to wake
+
+        def written() -> Version:
+            digests = digests_of(checked, {each.shards for each in servers})
+            version = Version(self.folder / f"lit-reason-{uuid.uuid4().hex}", rank > 0, digests)
+            # A finaliser runs at exit too, should an error leave this block open.
+            leftovers.callback(weakref.finalize(self, shutil.rmtree, version.folder, ignore_errors=True))
+            write(policy, weights, version)
+            return version
+
+        return on_first_rank(written)
+
+    def _release(self, version: Version, control: Control) -> None:
+        try:
+            control.release(version, sleep=self._settings[control.url].sleeps)
+        except UserError as error:  # the rollouts are good all the same
+            log.warning(f"{control.url} was not freed: {error}")
+
+    def _each(self, work: Callable[[Control], Result], urls: Iterable[str] | None = None) -> dict[str, Result]:
+        controls = [Control(self.replicas, url) for url in (self.replicas.urls if urls is None else urls)]
+        with ThreadPoolExecutor(len(self.replicas.urls)) as threads:
+            return {control.url: result for control, result in zip(controls, threads.map(work, controls), strict=True)}
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """Nothing stale has been learned from at these points, so a run that has begun keeps its progress."""
+        try:
+            yield
+        except UserError as error:
+            if self._has_served:
+                raise CleanStop(str(error), status=1) from error
+            raise
+
+    # Rollouts
+
+    def sample(
+        self, requests: Sequence[Request], sampling: Sampling, progress: Callable[[int], None]
+    ) -> list[list[Rollout]]:
+        """A request for each rollout, so that each has its own seed. The prefix cache shares a group's prompt."""
+        assert self._version, "sample() is called inside serving()"
+        with self._saving_on_failure(), failing_together():
+            needed = max((len(request.prompt_tokens) + request.limit for request in requests), default=0)
+            for url, settings in self._settings.items():
+                require(
+                    needed <= settings.context_window,
+                    f"a rollout may need {needed} tokens and {url} holds {settings.context_window}: "
+                    "raise its --max-model-len, or lower --budget.tokens or --budget.eval_tokens",
+                )
+            calls = [_completion(r, seed, sampling, self._version) for r in requests for seed in r.seeds]
+            rollouts = iter(self._fresh_rollouts(calls, self._version, progress))
+        return [list(itertools.islice(rollouts, len(request.seeds))) for request in requests]
+
+    def _fresh_rollouts(self, calls: list[Call], version: Version, progress: Callable[[int], None]) -> list[Rollout]:
+        found: dict[int, Rollout] = {}
+        for number in range(_ROUNDS):
+            if number:
+                lost = [url for url, held in self.replicas.survey(holds(version)).items() if not held]
+                for url in lost:
+                    log.warning(f"{url} has lost the weights, perhaps in a restart, and is sent them again.")
+                self._each(Control.settings, lost)
+                self._each(lambda control: control.serve(version), lost)
+            missing = [index for index in range(len(calls)) if index not in found]
+            replies = self.replicas.ask_many([calls[i] for i in missing], lambda count: progress(len(found) + count))
+            found.update({index: rollout for index, rollout in zip(missing, replies, strict=True) if rollout})
+            if len(found) == len(calls):
+                return [found[index] for index in range(len(calls))]
+        raise UserError(
+            f"the server's weights are stale: after {_ROUNDS} tries, {len(calls) - len(found)} rollouts still came "
+            "from another version. Check that it stays up, and that no other run sends it weights"
+        )
+
+
+def _completion(request: Request, seed: int, sampling: Sampling, version: Version) -> Call:
+    body = {
+        "model": version.name if version.adapter else None,
+        "prompt": request.prompt_tokens.tolist(),
+        "max_tokens": request.limit,
+        "seed": seed,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        **_PLAIN_SOFTMAX,
+        "watermarking": False,
+        "stop_token_ids": sorted(sampling.stop_ids),
+        "ignore_eos": True,  # so that ours are the only ones
+        "logprobs": 0 if sampling.top_p == 1 else None,  # they would come after top-p, and evaluation needs none
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+        "return_weight_versions": True,
+    }
+    return Call("completions", body, functools.partial(_read_rollout, body, version), refused=none_if_missing)
+
+
+def _read_rollout(sent: dict[str, Any], version: Version, reply: Any) -> Rollout | None:
+    """None if other weights made it, as for the 404 of an adapter that is gone."""
+    (choice,) = reply["choices"]
+    tokens, reason = choice["token_ids"], choice["finish_reason"]
+    if reason == "abort" or choice["prompt_token_ids"] != sent["prompt"]:
+        raise TryAgain("a reply that was aborted, or is to another prompt")
+    makers = {reply["model"]} if version.adapter else {span["version"] for span in choice["weight_versions"]}
+    if makers != {version.name}:
+        return None
+    stopped = tokens[-1] in sent["stop_token_ids"]
+    require(
+        len(tokens) == sent["max_tokens"] or (stopped and len(tokens) < sent["max_tokens"]),
+        f"vLLM ended a rollout at {len(tokens)} of {sent['max_tokens']} tokens, and not by the model's end token: "
+        "start it with --generation-config vllm and no --override-generation-config",
+    )
+    logprobs = [math.nan] * len(tokens) if sent["logprobs"] is None else choice["logprobs"]["token_logprobs"]
+    if len(logprobs) != len(tokens) or None in logprobs:
+        raise TryAgain("a reply that lacks log-probs")
+    return Rollout(np.array(tokens, dtype=np.int32), np.array(logprobs, dtype=np.float32), stopped)

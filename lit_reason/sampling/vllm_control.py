@@ -1,0 +1,166 @@
+"""vLLM's control routes, for one replica: its settings, new weights, and sleep."""
+
+import functools
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lit_reason.errors import UserError, require
+from lit_reason.sampling.exchange import Call, Refusal, TryAgain
+from lit_reason.sampling.replicas import Replicas
+from lit_reason.sampling.vllm_weights import Version
+
+log = logging.getLogger(__name__)
+
+_KNOWN_RELEASE = "0.35"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a server was started with."""
+
+    dtype: torch.dtype
+    quantised: bool
+    context_window: int
+    shards: int
+    sleeps: bool
+    max_lora_rank: int  # 0 if it takes no adapter while it runs
+    logprobs_mode: str
+    engines: int
+
+
+def _read_settings(reply: Any) -> Settings:
+    config = reply["vllm_config"]
+    model, parallel = config["model_config"], config["parallel_config"]
+    takes_adapters = config["lora_config"] and reply["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
+    return Settings(
+        dtype=getattr(torch, model["dtype"].removeprefix("torch.")),
+        quantised=bool(model["quantization"]),
+        context_window=model["max_model_len"],
+        shards=parallel["tensor_parallel_size"],
+        sleeps=model["enable_sleep_mode"],
+        max_lora_rank=config["lora_config"]["max_lora_rank"] if takes_adapters else 0,
+        logprobs_mode=model["logprobs_mode"],
+        engines=parallel["data_parallel_size"],
+    )
+
+
+def none_if_missing(refusal: Refusal) -> None:
+    if refusal.status != 404:
+        raise refusal
+
+
+def holds(version: Version) -> Call:
+    """Whether a replica has the version. A restart clears both its adapters and its label."""
+    if version.adapter:
+        return Call("models", read=lambda reply: version.name in [card["id"] for card in reply["data"]], method="GET")
+    return Call("/weight_info", read=lambda reply: reply["weight_version"] == version.name, method="GET")
+
+
+def unload(version: Version) -> Call:
+    return Call("unload_lora_adapter", {"lora_name": version.name}, refused=none_if_missing)
+
+
+def _require_success(reply: Any) -> None:
+    if not reply["success"]:
+        raise TryAgain("its prefix cache is still in use")
+
+
+@functools.cache
+def _warn_once(warning: str) -> None:
+    log.warning(warning)
+
+
+@dataclass(frozen=True)
+class Control:
+    """Each method may be repeated, or run by two ranks at once."""
+
+    replicas: Replicas
+    url: str
+
+    def _ask(self, call: Call) -> Any:
+        return self.replicas.ask(call, self.url)
+
+    def check_release(self) -> None:
+        release = self._ask(
+            Call("/version", read=lambda reply: str(reply["version"]), method="GET", refused=none_if_missing)
+        )
+        require(release, f"{self.url} is not a vLLM server: correct --sampler.urls, or evaluate with --config server")
+        if not release.startswith(f"{_KNOWN_RELEASE}."):
+            log.warning(f"{self.url} runs vLLM {release[:40]!r}, and this sampler is written for {_KNOWN_RELEASE}.")
+
+    def settings(self, lora_rank: int = 0) -> Settings:
+        found = self._ask(
+            Call("/server_info?config_format=json", read=_read_settings, method="GET", refused=none_if_missing)
+        )
+        require(found, f"{self.url} takes no new weights: start it with VLLM_SERVER_DEV_MODE=1")
+        require(
+            found.logprobs_mode == "processed_logprobs",
+            f"{self.url} leaves the temperature out of its log-probs: start it with --logprobs-mode processed_logprobs",
+        )
+        require(
+            found.engines == 1,
+            f"an update may miss some engines of {self.url}: in place of --data-parallel-size, "
+            "start a server for each replica and list them in --sampler.urls",
+        )
+        require(
+            found.max_lora_rank >= lora_rank,
+            f"{self.url} takes no adapter of rank {lora_rank}: start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, "
+            "--enable-lora and a --max-lora-rank of at least that",
+        )
+        return found
+
+    def serve(self, version: Version) -> None:
+        """The KV cache wakes last, so that loading has its memory."""
+        asleep = self._ask(Call("/is_sleeping", read=lambda reply: reply["is_sleeping"], method="GET"))
+        if asleep:
+            self._ask(Call("/wake_up?tags=weights"))
+        if version.adapter:
+            body = {"lora_name": version.name, "lora_path": str(version.folder), "load_inplace": True}
+            self._load(Call("load_lora_adapter", body), version)
+        else:
+            self._ask(Call("/pause?mode=abort"))
+            body = {"method": "reload_weights", "kwargs": {"weights_path": str(version.folder)}}
+            self._load(Call("/collective_rpc", body), version)
+            self._ask(
+                Call("/reset_prefix_cache?reset_running_requests=true&reset_external=true", read=_require_success)
+            )
+            self._ask(Call("/update_weight_version", {"new_version": version.name}))
+        self._compare(version)  # after the label, which a server that has just restarted would take too
+        if asleep:
+            self._ask(Call("/wake_up?tags=kv_cache"))
+        self._ask(Call("/resume"))
+        require(self._ask(holds(version)), f"{self.url} is stale: it did not keep the update it accepted. Restart it")
+
+    def release(self, version: Version, sleep: bool) -> None:
+        """Level 2 drops the weights, which the next version replaces. Level 1 keeps an adapter's base on the host."""
+        if version.adapter:
+            self._ask(unload(version))
+        if sleep:
+            self._ask(Call(f"/sleep?level={1 if version.adapter else 2}"))
+
+    def _load(self, call: Call, version: Version) -> None:
+        try:
+            self._ask(call)
+        except UserError as error:
+            raise UserError(
+                f"{self.url} did not load {version.folder}: it must serve the policy's model, and see "
+                f"--sampler.folder at the same path ({getattr(error, 'cause', error)})"
+            ) from error
+
+    def _compare(self, version: Version) -> None:
+        if not version.digests:
+            return
+        held = self._ask(Call("/weight_checker", {"action": "checksum"}, lambda reply: dict(reply["checksums"])))
+        named = ((key.rpartition(":")[2].replace(".base_layer.", "."), digest) for key, digest in held.items())
+        same = [digest in version.digests[name] for name, digest in named if name in version.digests]
+        if not same:
+            _warn_once(f"{self.url} has other names for its weights, so their checksums cannot be compared.")
+        require(
+            all(same),
+            f"the weights of {self.url} are stale or another model's: {same.count(False)} of {len(same)} checksums "
+            "differ from the trainer's. Restart it with the policy's model, or, if its back end repacks weights, "
+            "set --sampler.checksums=false",
+        )

@@ -1,0 +1,126 @@
+"""Whole runs with `--config vllm`, against a stand-in server that generates from what it was sent."""
+
+import contextlib
+import io
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
+
+from tests.guesser import fit, save_guesser, save_problems
+from tests.runs.workshop import last, start_process
+from tests.tiny import lit_reason, read_metrics
+from tests.vllm_server import at, servers
+
+KINDS = {"full": ["--optim.lr=0.01"], "lora": ["--config=lora", "--optim.lr=0.005"]}
+LOADS = {"full": "/collective_rpc", "lora": "/v1/load_lora_adapter"}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_guesser(tmp_path_factory.mktemp("guesser"))
+
+
+@pytest.fixture
+def start(tmp_path):
+    save_problems(tmp_path / "sevens.jsonl", 2)
+    with contextlib.chdir(tmp_path), servers() as start:
+        yield start
+
+
+def train(model, kind, urls, output="run", *flags, **named):
+    sizes = {"data__problems_per_prompt": 2, "data__prompts_per_step": 2, "rollout__group_size": 16}
+    sampler = ["--config=vllm", f"--sampler.urls={urls}", "--sampler.folder=handed", "--sampler.patience=0.2"]
+    flags = ["--config=bcr", *KINDS[kind], *sampler, "--prompt.instruction=Go.", *flags]
+    return fit(model, "sevens.jsonl", Path(output), *flags, **sizes | {"budget__tokens": 6} | named)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_reward_rises_on_two_replicas_though_one_restarts(model, start, kind):
+    shared, other = start(model, kind == "lora", enable_sleep_mode=True), start(model, kind == "lora")
+    other.before = at("/v1/completions", 40, other.restart)
+    run = train(model, kind, f"{shared.url},{other.url}", trainer__max_steps=8)
+    steps = read_metrics(run)
+    assert steps[0]["train/reward"] < 0.5 < 0.9 < np.mean([row["train/reward"] for row in steps[-3:]])
+    assert all(row["train/sampler_gap"] < 1e-3 for row in steps)
+    assert [len(replica.bodies(LOADS[kind])) for replica in (shared, other)] == [8, 9]
+
+    flags = {"data__val": "sevens.jsonl", "eval__samples": 8, "eval__problems_per_prompt": 2}
+    flags |= {"ckpt_path": run / "checkpoints/last.ckpt", "sampler__urls": shared.url}
+    lit_reason("validate", "--config=vllm", output="validated", **flags)
+    assert len(shared.bodies(LOADS[kind])) == 9
+    assert read_metrics("validated")[0]["val/accuracy"] > 0.85
+    assert not list(Path("handed").iterdir())
+
+
+@pytest.mark.parametrize(("kind", "status", "sign"), [("full", "1", "checksums"), ("lora", "2", "log-probs")])
+def test_a_server_that_ignores_updates_is_caught_and_the_run_goes_on_later(model, start, capsys, kind, status, sign):
+    server = start(model, kind == "lora")
+    server.before = at(LOADS[kind], 2, lambda: setattr(server, "deaf", True))
+    with pytest.raises(SystemExit, match=status):
+        train(model, kind, server.url, trainer__max_steps=8, checkpoint__every_steps=1 if kind == "lora" else 99)
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert "stale" in message
+    assert sign in message
+    assert last("run")["global_step"] == len(read_metrics("run")) == 1
+
+    server.deaf = False
+    train(model, kind, server.url, ckpt_path="last")
+    unbroken = train(model, kind, server.url, "unbroken")
+    torch.testing.assert_close(last("run")["state_dict"], last(unbroken)["state_dict"], rtol=0, atol=0)
+
+
+def test_top_p_is_refused_before_any_weights_are_sent(model, start, capsys):
+    server = start(model)
+    with pytest.raises(SystemExit, match="2"):
+        train(model, "full", server.url, rollout__top_p=0.9)
+    assert "--rollout.top_p=1" in capsys.readouterr().err
+    assert not Path("run").exists()
+
+
+def _as_rank(rank, port, model, runs):
+    """With the environment that torchrun gives."""
+    ranks = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    meeting = {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in (ranks | meeting).items()}, GLOO_SOCKET_IFNAME="lo")
+    stops = {}
+    for output, (kind, url) in runs.items():
+        with contextlib.redirect_stderr(io.StringIO()) as said:
+            try:
+                train(model, kind, url, output, "--config=fsdp", rollout__group_size=6, data__prompts_per_step=1)
+            except SystemExit as stopped:
+                stops[output] = stopped.code, said.getvalue().splitlines()[-1]
+    Path(f"rank-{rank}.json").write_text(json.dumps(stops))
+
+
+def test_one_of_two_sharded_ranks_sends_the_weights_and_a_failure_stops_both(model, start):
+    kinds = {"full": "full", "lora": "lora", "deaf": "full", "forgetful": "full"}
+    used = {name: start(model, kind == "lora", enable_sleep_mode=True) for name, kind in kinds.items()}
+    deaf, forgetful = used["deaf"], used["forgetful"]
+    deaf.before = at("/collective_rpc", 2, lambda: setattr(deaf, "deaf", True))
+    forgetful.before = lambda path: path == "/v1/completions" and forgetful.restart()  # only one rank samples
+    runs, port = {name: (kind, used[name].url) for name, kind in kinds.items()}, find_free_network_port()
+    ranks = [start_process(_as_rank, rank, port, model, runs) for rank in range(2)]
+    try:
+        for process in ranks:
+            process.join(300)
+            assert process.exitcode == 0
+    finally:
+        for process in ranks:
+            process.kill()
+    for kind in KINDS:
+        rows = read_metrics(kind)
+        assert rows[0]["train/grad_norm"] > 0
+        assert [row["train/sampler_gap"] < 1e-3 for row in rows] == [True, True]
+        assert len(used[kind].bodies(LOADS[kind])) == 2
+    for rank in range(2):
+        stops = json.loads(Path(f"rank-{rank}.json").read_text())
+        assert {name: (status, "stale" in said) for name, (status, said) in stops.items()} == {
+            "deaf": (1, True),
+            "forgetful": (1, True),
+        }
+    assert (last("deaf")["global_step"], last("forgetful")["global_step"]) == (1, 0)

@@ -1,0 +1,209 @@
+"""The vLLM sampler against a stand-in server that generates from what it was sent."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from lit_reason.errors import CleanStop, UserError
+from lit_reason.rl.micro_batches import Lesson, pack
+from lit_reason.sampling.sampler import Request, Sampling
+from lit_reason.sampling.vllm import VllmSampler
+from tests.tiny import load_policy, save_tiny_model
+from tests.vllm_server import at, servers
+
+REQUESTS = [Request(np.array([1, 2, 3]), (1, 2**63 - 1, 3), 4), Request(np.array([7, 8]), (1, 5), 2)]
+SAMPLING = Sampling(0.7, 1.0, frozenset(range(200, 260)))
+both_kinds = pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+
+
+@pytest.fixture
+def start():
+    with servers() as start:
+        yield start
+
+
+@pytest.fixture
+def connect(tmp_path):
+    def connect(*replicas, **options):
+        options = {"folder": str(tmp_path / "handed"), "patience": 0.2} | options
+        sampler = VllmSampler([replica.url for replica in replicas], **options)
+        sampler.connect("any")
+        return sampler
+
+    return connect
+
+
+@torch.no_grad()
+def nudged(policy, size=0.05):
+    for weight in policy.trained_parameters().values():
+        weight += size * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    return policy
+
+
+def trained(folder, lora, **settings):
+    return nudged(load_policy(folder, lora_rank=4 * lora, **settings))
+
+
+def sample(sampler, policy, sampling=SAMPLING):
+    with sampler.serving(policy):
+        return sampler.sample(REQUESTS, sampling, lambda finished: None)
+
+
+def tokens(groups):
+    return [[rollout.tokens.tolist() for rollout in group] for group in groups]
+
+
+@torch.no_grad()
+def gaps(policy, groups):
+    pairs = zip(REQUESTS, groups, strict=True)
+    lessons = [Lesson(None, request.prompt_tokens, rollout, 0, 0) for request, group in pairs for rollout in group]
+    ours = policy(pack(lessons, policy.device), SAMPLING.temperature)[0].numpy()
+    return np.abs(ours - np.concatenate([lesson.rollout.logprobs for lesson in lessons]))
+
+
+@both_kinds
+def test_every_replica_serves_each_version_and_nothing_is_left(tiny_llama, start, connect, tmp_path, lora):
+    replicas = [start(tiny_llama, lora), start(tiny_llama, lora, tensor_parallel_size=2)]
+    policy, first_run = trained(tiny_llama, lora), connect(*replicas)
+    for sampler in (first_run, first_run, connect(*replicas)):
+        assert gaps(policy, sample(sampler, nudged(policy))).max() < 1e-4
+    path, field = ("/v1/load_lora_adapter", "lora_name") if lora else ("/update_weight_version", "new_version")
+    names, others = ([body[field] for body in replica.bodies(path)] for replica in replicas)
+    assert names == others
+    assert len(set(names)) == 3
+    assert all(replica.bodies("/v1/completions") and not replica.adapters for replica in replicas)
+    assert not list((tmp_path / "handed").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [({"model_type": "qwen2", "tie_word_embeddings": True}, {}), ({}, {"lora_rank": 4, "nf4": True})],
+    ids=["tied", "qlora"],
+)
+def test_tied_and_4_bit_weights_go_whole(start, connect, tmp_path, model, settings):
+    folder = save_tiny_model(tmp_path / "model", **model)
+    policy = nudged(load_policy(folder, **settings))
+    assert gaps(policy, sample(connect(start(folder)), policy)).max() < 1e-3
+
+
+def test_the_generation_config_does_not_leak_and_seeds_decide(tiny_llama, start, connect, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    leaks = {"top_k": 1, "min_p": 0.5, "repetition_penalty": 9.0, "temperature": 0.1, "top_p": 0.1, "do_sample": True}
+    (folder / "generation_config.json").write_text(json.dumps(leaks | {"eos_token_id": list(range(200))}))
+    policy = load_policy(tiny_llama)
+    groups = sample(connect(start(folder)), policy)
+    assert gaps(policy, groups).max() < 1e-4
+    assert tokens(groups) == tokens(sample(connect(start(tiny_llama)), policy))
+    assert len({tuple(reply) for group in tokens(groups) for reply in group}) == 5
+    for request, group in zip(REQUESTS, groups, strict=True):
+        for rollout in group:
+            assert (rollout.tokens >= 200).tolist() == [False] * (len(rollout.tokens) - 1) + [rollout.stopped]
+            assert rollout.stopped or len(rollout.tokens) == request.limit
+    assert {rollout.stopped for group in groups for rollout in group} == {True, False}
+
+
+def test_top_p_is_refused_in_training_and_has_no_logprobs_in_evaluation(tiny_llama, start, connect):
+    sampler, policy, stops = connect(start(tiny_llama)), load_policy(tiny_llama), SAMPLING.stop_ids
+    for sampling, flag in ((Sampling(1, 0.9, stops), "top_p=1"), (Sampling(0.001, 1, stops), "temperature")):
+        with pytest.raises(UserError, match=f"--rollout.{flag}"):
+            sampler.check_training(sampling)
+    narrow = sample(sampler, policy, Sampling(1, 1e-6, stops))
+    assert tokens(narrow) == tokens(sample(sampler, policy, Sampling(0, 1, stops)))
+    assert all(np.isnan(rollout.logprobs).all() for group in narrow for rollout in group)
+
+
+@both_kinds
+def test_a_server_that_shares_the_gpu_sleeps_between_two_samplings(tiny_llama, start, connect, lora):
+    server, policy = start(tiny_llama, lora, enable_sleep_mode=True), trained(tiny_llama, lora)
+    sampler = connect(server)
+    sample(sampler, policy)
+    assert server.asleep == {"weights", "kv_cache"}
+    server.log.clear()
+    assert gaps(policy, sample(sampler, nudged(policy))).max() < 1e-4
+    load = "/v1/load_lora_adapter" if lora else "/collective_rpc"
+    order = ["/wake_up?tags=weights", load, "/wake_up?tags=kv_cache", "/v1/completions", f"/sleep?level={2 - lora}"]
+    paths = list(dict.fromkeys(path for path, _ in server.log))
+    assert ([path for path in paths if path in order], paths[-1]) == (order, order[-1])
+
+
+@pytest.mark.parametrize(("lora", "any_name"), [(False, False), (True, False), (True, True)])
+def test_a_restart_gets_the_weights_again_and_changes_no_rollout(tiny_llama, start, connect, caplog, lora, any_name):
+    server, policy = start(tiny_llama, lora, VLLM_SKIP_MODEL_NAME_VALIDATION=any_name), trained(tiny_llama, lora)
+    sampler = connect(server, start(tiny_llama, lora))
+    expected = sample(sampler, policy)
+    server.before = at("/v1/completions", 1, server.restart)
+    groups = sample(sampler, policy)
+    assert tokens(groups) == tokens(expected)
+    assert gaps(policy, groups).max() < 1e-4
+    assert f"{server.url}/v1 has lost the weights" in caplog.text
+
+
+@both_kinds
+@pytest.mark.parametrize("always_before", ["/v1/completions", "/resume"])
+def test_a_server_that_never_keeps_the_weights_is_called_stale(tiny_llama, start, connect, lora, always_before):
+    server = start(tiny_llama, lora)
+    server.before = lambda path: path == always_before and server.restart()
+    with pytest.raises((CleanStop, UserError), match="stale"):
+        sample(connect(server), trained(tiny_llama, lora))
+
+
+def test_one_ignored_update_far_below_bf16_noise_is_caught_and_the_noise_is_not(tiny_llama, start, connect):
+    honest, deaf = (start(tiny_llama, dtype=torch.bfloat16, tensor_parallel_size=size) for size in (1, 2))
+    sampler, policy = connect(honest, deaf), load_policy(tiny_llama)
+    noise = gaps(policy, groups := sample(sampler, policy))
+    assert 1e-3 < noise.mean() < sampler.max_gap / 2
+    sample(sampler, policy)  # unchanged weights are not stale either
+    deaf.deaf = True
+    assert np.abs(gaps(nudged(policy, 1e-6), groups) - noise).mean() < noise.mean() / 100
+    with pytest.raises(CleanStop, match=f"the weights of {deaf.url}/v1 are stale"):
+        sample(sampler, policy)
+    sample(connect(deaf, checksums=False), policy)
+
+
+def test_a_restart_between_the_reload_and_its_label_is_caught(tiny_llama, start, connect):
+    server = start(tiny_llama)
+    server.before = at("/update_weight_version", 1, server.restart)
+    with pytest.raises(UserError, match="stale"):
+        sample(connect(server), trained(tiny_llama, lora=False))
+
+
+def test_an_adapter_is_not_put_on_the_weights_that_another_run_left(tiny_llama, start, connect):
+    server = start(tiny_llama, lora=True)
+    sample(connect(server), trained(tiny_llama, lora=False))
+    with pytest.raises(UserError, match="another model's: 4 of 4 checksums"):
+        sample(connect(server), trained(tiny_llama, lora=True))
+    assert not server.adapters
+
+
+@pytest.mark.parametrize(
+    ("flags", "cure"),
+    [
+        ({"VLLM_SERVER_DEV_MODE": False}, "VLLM_SERVER_DEV_MODE=1"),
+        ({"logprobs_mode": "raw_logprobs"}, "--logprobs-mode processed_logprobs"),
+        ({"data_parallel_size": 2}, "a server for each replica"),
+        ({"enable_lora": False}, "--enable-lora"),
+        ({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": False}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
+        ({"max_lora_rank": 1}, "--max-lora-rank"),
+        ({"max_model_len": 6}, "--max-model-len"),
+        ({"dtype": torch.bfloat16}, "one --dtype"),
+    ],
+)
+def test_a_replica_that_was_started_wrongly_is_named_with_the_cure(tiny_llama, start, connect, flags, cure):
+    replicas = start(tiny_llama, lora=True), start(tiny_llama, lora=True, **flags)
+    with pytest.raises((UserError, CleanStop), match=cure):
+        sample(connect(*replicas), trained(tiny_llama, lora=True))
+    assert not any(replica.bodies("/v1/completions") or replica.adapters for replica in replicas)
+
+
+@both_kinds
+def test_a_folder_that_cannot_be_written_or_seen_is_named(tiny_llama, start, connect, tmp_path, lora):
+    server, policy = start(tiny_llama, lora), trained(tiny_llama, lora)
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match=r"cannot write .* set --sampler.folder"):
+        sample(connect(server, folder=str(tmp_path / "file")), policy)
+    server.before = at("/is_sleeping", 1, lambda: shutil.rmtree(tmp_path / "handed"))
+    with pytest.raises(UserError, match=r"see --sampler\.folder at the same path"):
+        sample(connect(server), policy)
