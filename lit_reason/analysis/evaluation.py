@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 from lit_reason.errors import UserError, require
 from lit_reason.records import EvalSample
+from lit_reason.storage.files import replacing
 
 FORMAT_VERSION = 1
 SETTINGS_FILE = "settings.json"
@@ -63,7 +64,6 @@ class EvaluationWriter:
             require(not changes, f"{folder} holds an evaluation with other settings ({changes}): choose a new --output")
         else:
             require(not any(folder.glob("*.jsonl")), f"{folder} holds rows without settings: choose a new --output")
-            folder.mkdir(parents=True, exist_ok=True)
             replace_file(folder / SETTINGS_FILE, json.dumps({"version": FORMAT_VERSION, **asdict(settings)}, indent=2))
         self._saved: dict[str, set[tuple[int, int]]] = {}
         self._missing: dict[str, dict[int, int]] = {}  # rows that each started prompt still lacks
@@ -169,10 +169,8 @@ def describe_changes(old: EvalSettings, new: EvalSettings) -> dict[str, str]:
 
 
 def replace_file(path: Path, text: str) -> None:
-    """Write all of `text` or nothing."""
-    draft = path.with_name(path.name + ".partial")
-    draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
-    draft.replace(path)
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
 
 
 def _read_folder(folder: Path) -> Evaluation:

@@ -15,8 +15,10 @@ from lit_reason.analysis.verdict import DEFAULT_MARGIN, check_margin
 from lit_reason.cli.tracking import log_scaling
 from lit_reason.cli.trainer import ReasoningCLI
 from lit_reason.errors import UserError, require
-from lit_reason.model.source import read_source
+from lit_reason.sampling.sampler import Sampler
+from lit_reason.sampling.server import ServerSampler
 from lit_reason.settings import PolicySettings
+from lit_reason.step.prompting import read_model
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.run_folder import RunFolder
 from lit_reason.terminal import printable
@@ -70,12 +72,29 @@ class ScaleCLI(ReasoningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         """The first listed checkpoint passes on its run's settings, as --ckpt_path would."""
         flags = parser.parse_args(args)
-        listed = [_read_model(name) for name in flags.scale.models or ()]
+        listed = [_listed_model(name) for name in flags.scale.models or ()]
         self.models = [model for number, model in enumerate(listed) if model not in listed[:number]]
         first = next((model.checkpoint for model in self.models if model.checkpoint), None)
         super().parse_arguments(parser, [*args, f"--ckpt_path={first}"] if first and not flags.ckpt_path else args)
         self.models = self.models or [_Model(self.config.policy.as_dict(), self.checkpoint)]
         self.config.policy.name = self.config.policy.name or self.models[0].policy["name"]
+        self._unchecked = [model.policy["name"] for model in self.models] if listed else []
+
+    def check_sampler(self, sampler: Sampler) -> None:
+        """For all the listed models now, and not after the first ones have taken hours."""
+        super().check_sampler(sampler)
+        names, self._unchecked = self._unchecked, []
+        try:
+            for name in names:
+                read_model(name, sampler)
+        except UserError as error:
+            raise UserError(str(error).replace("--policy.name", "each of --scale.models")) from error
+        if isinstance(sampler, ServerSampler) and len(names) > 1:
+            require(
+                len(set(map(sampler.served_name, names))) == len(names),
+                "all of --scale.models would be answered by one served model: serve each under its name in that list "
+                "and leave --sampler.model out, or scale one at a time",
+            )
 
     def measure(self, model: _Model, folder: Path, number: int) -> None:
         """The module keeps its weights from one evaluation to the next. Saved prompts are not sampled again."""
@@ -93,18 +112,12 @@ class ScaleCLI(ReasoningCLI):
             self.run_stage()
 
 
-def _read_model(name: str) -> _Model:
+def _listed_model(name: str) -> _Model:
     path = Path(name).expanduser()
     checkpoint = RunFolder(path).checkpoint("last") if (path / "run.json").is_file() else path
     if checkpoint.suffix == ".ckpt" or checkpoint.is_file():
-        model = _Model(yaml.safe_load(read_checkpoint(checkpoint)["config"])["policy"], checkpoint)
-    else:
-        model = _Model(asdict(PolicySettings(name=str(path) if path.is_dir() else name)), None)
-    try:
-        read_source(model.policy["name"])  # now, and not after the models before it have taken hours
-    except UserError as error:
-        raise UserError(str(error).replace("--policy.name", "each of --scale.models")) from error
-    return model
+        return _Model(yaml.safe_load(read_checkpoint(checkpoint)["config"])["policy"], checkpoint)
+    return _Model(asdict(PolicySettings(name=str(path) if path.is_dir() else name)), None)
 
 
 def run(argv: list[str]) -> None:

@@ -4,6 +4,7 @@ import errno
 import logging
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,7 @@ _EXTENSION_POINTS: dict[str, tuple[type, type]] = {
     "loss": (Loss, Loss),
 }
 _MODULE_PARTS = ("policy", "rollout", "optim", "budget", "pass_ratio", "entropy", *_EXTENSION_POINTS)
+_PACE_FLAGS = ("concurrency", "timeout", "patience")  # of a server's sampler: they change no result
 
 
 class _Parser(OneLineErrors, LightningArgumentParser):
@@ -183,7 +185,7 @@ class ReasoningCLI(LightningCLI):
     def open_run_folder(self) -> None:
         """On rank 0: take up this run's own folder again, or claim a new one, and save the config there."""
         asked_for_last = self.config.ckpt_path == "last"
-        choice = FolderChoice(self.command, self.stage == "fit", self.start, asked_for_last, self._config_text)
+        choice = FolderChoice(self.command, self.stage == "fit", self.start, asked_for_last, self._config_as_paced)
         folder, kept_step = choice.choose(self.run.path)
         self.run.path = folder.path
         if kept_step is not None:
@@ -197,9 +199,19 @@ class ReasoningCLI(LightningCLI):
             done = self.start.step >= self.trainer.max_steps
             log.info(f"Resuming after step {self.start.step}{': raise --trainer.max_steps to train on' * done}.")
 
-    def _config_text(self, folder: RunFolder) -> str:
+    def _config_as_paced(self, folder: RunFolder) -> str:
+        """With the folder's own pace, so that work which a server broke off goes on after its cure."""
+        pace = {}
+        with suppress(OSError, yaml.YAMLError, LookupError, TypeError):
+            saved = yaml.safe_load(folder.config.read_bytes())["sampler"]["init_args"]
+            pace = {name: saved[name] for name in _PACE_FLAGS if f"sampler.init_args.{name}" in self.config}
+        return self._config_text(folder, pace)
+
+    def _config_text(self, folder: RunFolder, pace: dict[str, Any] | None = None) -> str:
         """It reruns the whole run, so a resume keeps the checkpoint that the run first started from."""
         config = self.config.clone()
+        for name, value in (pace or {}).items():
+            config.sampler.init_args[name] = value
         config.output, config.ckpt_path = str(folder.path), str(self.checkpoint) if self.checkpoint else None
         if self.start and self.stage == "fit" and self.start.is_last_of(folder):
             config.ckpt_path = self.start.config["ckpt_path"]

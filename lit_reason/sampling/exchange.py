@@ -18,6 +18,7 @@ from lit_reason.sampling.endpoints import Endpoint
 from lit_reason.terminal import one_line
 
 _PASSING = {408, 409, 425, 429, *range(500, 600)} - {501}
+NOT_TEXT = "Failed to parse input"  # llama.cpp's 500 for a reply that is not UTF-8, which the same seed would repeat
 _QUOTED = 240  # characters of a server's message
 # A machine that vanishes while it owes a reply is noticed after 50 s, and not only at the time-out.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
@@ -109,7 +110,7 @@ async def _keep_alive(event: str, details: dict[str, Any]) -> None:
 
 def _failure(endpoint: Endpoint, call: Call, response: httpx.Response) -> Exception:
     status, said = response.status_code, endpoint.without_key(response.text)
-    if status in _PASSING and "insufficient_quota" not in said:
+    if status in _PASSING and "insufficient_quota" not in said and NOT_TEXT not in said:
         return TryAgain(_summary(status, said), status, _retry_after(response.headers.get("Retry-After", "")))
     cure = "correct the server's settings or the command's"
     if status == 401:

@@ -6,18 +6,20 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from lit_reason.errors import require
+from lit_reason.errors import UserError, require
 from lit_reason.model.policy import Policy
 from lit_reason.records import Rollout
-from lit_reason.sampling.exchange import Call, Refusal, Resend, TryAgain
+from lit_reason.sampling.exchange import NOT_TEXT, Call, Refusal, Resend, TryAgain
 from lit_reason.sampling.openai_api import Dialect, explained, is_overflow, read_rollout
 from lit_reason.sampling.replicas import Replicas
 from lit_reason.sampling.sampler import Request, Sampler, Sampling, TextRollout
+from lit_reason.seeds import derive_seed
 from lit_reason.terminal import one_line
 
 log = logging.getLogger(__name__)
 
 _EMPTY_TRIES = 3  # a model may really stop at once
+_OTHER_SEEDS = 3  # for a reply that the server cannot send
 _SLACK = 2  # tokens by which servers differ in where a full context ends
 _PROBE_TOKENS = 16  # the lowest limit that every server takes
 
@@ -52,6 +54,13 @@ class ServerSampler(Sampler):
         self._server: _Server | None = None
 
     def connect(self, name: str) -> None:
+        model = self.served_name(name)
+        if model != name and not self.model:
+            log.warning(f"The server's only model, {model!r}, is taken to be {name}.")
+        self._server = _Server(Dialect(model))
+
+    def served_name(self, name: str) -> str:
+        """What the server calls the model that --policy.name calls `name`."""
         call = Call("models", method="GET", refused=_no_list)
         replies = self.replicas.survey(call) or {"the server": self.replicas.ask(call)}
         listed = {url: names for url, reply in replies.items() if (names := _model_names(reply))}
@@ -64,9 +73,7 @@ class ServerSampler(Sampler):
                 f"{url} does not serve {model!r} but {one_line(', '.join(names), 200)}: "
                 "set --sampler.model to the right one, which every replica must serve",
             )
-        if model != name and not self.model:
-            log.warning(f"The server's only model, {model!r}, is taken to be {name}.")
-        self._server = _Server(Dialect(model))
+        return model
 
     def serving(self, policy: Policy | None) -> AbstractContextManager[None]:
         return nullcontext()
@@ -114,9 +121,9 @@ class _Server:
     answered: bool = False  # from then on, a refusal is about one prompt and not about the settings
     warnings: set[str] = field(default_factory=set)
 
-    def warn_once(self, warning: str) -> None:
-        if warning not in self.warnings:
-            self.warnings.add(warning)
+    def warn_once(self, warning: str, kind: str | None = None) -> None:
+        if (kind or warning) not in self.warnings:
+            self.warnings.add(kind or warning)
             log.warning(warning)
 
 
@@ -132,6 +139,7 @@ class _Order:
     _sent: dict[str, Any] = field(default_factory=dict)
     _overflow: Refusal | None = None
     _empty: int = 0
+    _reseeded: int = 0
     _cut_at: set[int] = field(default_factory=set)
 
     def call(self) -> Call:
@@ -144,9 +152,11 @@ class _Order:
         return self._sent
 
     def _refused(self, refusal: Refusal) -> None:
+        if NOT_TEXT in refusal.said:
+            return self._sample_anew(refusal)
         if is_overflow(refusal) and not self.measuring:
             if self.server.answered or self._overflow:
-                return
+                return self._skip(refusal)
             self._overflow = refusal  # a low limit will show whether the prompt or the limit is at fault
             raise Resend
         sent = self._sent
@@ -158,6 +168,7 @@ class _Order:
         request, server = self.request, self.server
         if self._overflow:
             if server.answered:
+                self._skip(self._overflow)
                 return None
             raise explained(self._overflow, bool(request.chat))
         rollout, cut = read_rollout(reply, bool(request.chat))
@@ -175,6 +186,18 @@ class _Order:
         if not request.chat and rollout.prompt_length != len(request.prompt_tokens):
             server.warn_once("The server counts other prompt tokens than it was sent: it may have changed them.")
         return rollout
+
+    def _sample_anew(self, refusal: Refusal) -> None:
+        if self.sampling.temperature and self._reseeded < _OTHER_SEEDS:
+            self.server.warn_once("The server cannot send replies that are not valid text, so they are sampled anew.")
+            self.seed, self._reseeded = derive_seed(self.seed, "anew"), self._reseeded + 1
+            raise Resend
+        if self.measuring:
+            raise UserError(f"{refusal.cause}: it cannot send bytes that are not text, so use the built-in sampler")
+        self._skip(refusal)
+
+    def _skip(self, refusal: Refusal) -> None:
+        self.server.warn_once(f"Some prompts get no reply, because {refusal.cause}", kind=str(refusal.status))
 
     def _doubt_cut(self, rollout: TextRollout) -> None:
         """llama.cpp ends a reply without a word when its context is full, which would pass for the budget's cut."""
