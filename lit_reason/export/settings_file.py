@@ -48,8 +48,9 @@ def read_settings(model: str) -> dict[str, dict[str, Any]]:
     except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
         raise UserError(f"{path} is damaged ({error!r}): export or download the model again") from error
     places = (Path(entry, *module.split(".")).with_suffix(end) for entry in sys.path for end in ("", ".py") if module)
+    inside = any(place.exists() and place.resolve().is_relative_to(path.parent.resolve()) for place in places)
     require(
-        not any(place.exists() and place.resolve().is_relative_to(path.parent.resolve()) for place in places),
+        module in sys.modules or not inside,
         f"{path} names code in the model's own folder, {module}, which is never run: read it, and move it elsewhere",
     )
     return settings

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -70,7 +70,7 @@ class Predictor:
             sampler = ServerSampler(server if isinstance(server, str) else list(server))
         name, sampler = os.fspath(model), sampler or BuiltinSampler()
         stored = read_settings(name)
-        given = {"problems_per_prompt": problems_per_prompt, "temperature": temperature, "top_p": top_p}
+        given: dict[str, Any] = {"problems_per_prompt": problems_per_prompt, "temperature": temperature, "top_p": top_p}
         protocol = EvalProtocol(**stored.get("eval", {}) | {key: v for key, v in given.items() if v is not None})
         policy = PolicySettings(name, **stored.get("policy", {}))
         budget = BudgetEnforcer(**{"eval_tokens": int(max_tokens)} if max_tokens else stored.get("budget", {}))

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from lit_reason.settings import EvalProtocol, PolicySettings
 from lit_reason.step.collector import Collector
 from lit_reason.storage.checkpoint_file import read_checkpoint
 
-TOO_LONG = "the prompt and its reply do not fit the context window"
+TOO_LONG = "it is too long for the context window, or the server could give no reply to it"
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,14 +123,13 @@ class Solver:
             return Prompt(problems, derive_seed(self.seed, "retry" if retry else "predict", *rows))
 
         sampling = Sampling(self.protocol.temperature, self.protocol.top_p, self.source.stop_ids)
-        replies = self.collector.stream(map(prompt, batches), self.budget.eval_limit, sampling, self.protocol.lenient)
-        with closing(replies):
-            for number, reply in replies:
-                rows = waiting.pop(number)
-                if reply is None:
-                    continue
-                stopped = reply.rollout.stopped
-                # Greedy and alone, a retry would spend the whole limit on the same words.
-                last = retry or (len(rows) == 1 and not sampling.temperature and not stopped)
-                journal.add(share_out(reply, rows, self.collector.encoder.starts_in_think(stopped)), retry, last)
-                progress(sum(journal.settled[row] for row in rows))
+        limit_for, lenient = self.budget.eval_limit, self.protocol.lenient
+        for number, reply in self.collector.stream(map(prompt, batches), limit_for, sampling, lenient):
+            rows = waiting.pop(number)
+            if reply is None:
+                continue
+            stopped = reply.rollout.stopped
+            # Greedy and alone, a retry would spend the whole limit on the same words.
+            last = retry or (len(rows) == 1 and not sampling.temperature and not stopped)
+            journal.add(share_out(reply, rows, self.collector.encoder.starts_in_think(stopped)), retry, last)
+            progress(sum(journal.settled[row] for row in rows))
