@@ -201,20 +201,10 @@ class VllmServer:
         return f"Success: LoRA adapter '{lora_name}' removed successfully."
 
     def _completions(
-        self,
-        prompt,
-        model=None,
-        max_tokens=16,
-        seed=None,
-        logprobs=None,
-        stop_token_ids=(),
-        ignore_eos=False,
-        watermarking=None,
-        return_token_ids=None,
-        return_tokens_as_token_ids=None,
-        return_weight_versions=False,
+        self, prompt, model=None, max_tokens=16, seed=None, logprobs=None, stop_token_ids=(), ignore_eos=False,
+        watermarking=None, return_token_ids=None, return_tokens_as_token_ids=None, return_weight_versions=False,
         **shaping,
-    ):
+    ):  # fmt: skip
         _need(shaping.keys() <= _NEUTRAL.keys(), 400, f"unknown fields among {list(shaping)}")
         known = model in (None, self.name, *self.adapters) or self.flags["VLLM_SKIP_MODEL_NAME_VALIDATION"]
         _need(known, 404, f"The model `{model}` does not exist.")

@@ -179,7 +179,8 @@ class Learner:
             raise UserError(
                 f"the sampler's weights are stale or another model's: in step {self.module.global_step + 1} its "
                 f"log-probs are {gap:.3g} a token from the trainer's, and --sampler.max_gap is {self.max_gap:g}. "
-                "Nothing of this step was saved: restart the server, and go on with --ckpt_path=last"
+                "Nothing of this step was saved: restart the server (or raise the limit, if it is quantised), "
+                "and go on with --ckpt_path=last"
             )
 
     def _metrics(self, sums: Counter[str], norms: list[float]) -> dict[str, float]:

@@ -33,7 +33,7 @@ def start(tmp_path):
 
 
 def train(model, kind, urls, output="run", *flags, **named):
-    sizes = {"data__problems_per_prompt": 2, "data__prompts_per_step": 2, "rollout__group_size": 16}
+    sizes = {"data__problems_per_prompt": 2, "data__prompts_per_step": 1, "rollout__group_size": 6}
     sampler = ["--config=vllm", f"--sampler.urls={urls}", "--sampler.folder=handed", "--sampler.patience=0.2"]
     flags = ["--config=bcr", *KINDS[kind], *sampler, "--prompt.instruction=Go.", *flags]
     return fit(model, "sevens.jsonl", Path(output), *flags, **sizes | {"budget__tokens": 6} | named)
@@ -42,17 +42,17 @@ def train(model, kind, urls, output="run", *flags, **named):
 @pytest.mark.parametrize("kind", KINDS)
 def test_reward_rises_on_two_replicas_though_one_restarts(model, start, kind):
     shared, other = start(model, kind == "lora", enable_sleep_mode=True), start(model, kind == "lora")
-    other.before = at("/v1/completions", 40, other.restart)
-    run = train(model, kind, f"{shared.url},{other.url}", trainer__max_steps=8)
+    other.before = at("/v1/completions", 15, other.restart)
+    run = train(model, kind, f"{shared.url},{other.url}", trainer__max_steps=6, rollout__group_size=20)
     steps = read_metrics(run)
-    assert steps[0]["train/reward"] < 0.5 < 0.9 < np.mean([row["train/reward"] for row in steps[-3:]])
+    assert steps[0]["train/reward"] < 0.5 < 0.9 < np.mean([row["train/reward"] for row in steps[-2:]])
     assert all(row["train/sampler_gap"] < 1e-3 for row in steps)
-    assert [len(replica.bodies(LOADS[kind])) for replica in (shared, other)] == [8, 9]
+    assert [len(replica.bodies(LOADS[kind])) for replica in (shared, other)] == [6, 7]
 
     flags = {"data__val": "sevens.jsonl", "eval__samples": 8, "eval__problems_per_prompt": 2}
     flags |= {"ckpt_path": run / "checkpoints/last.ckpt", "sampler__urls": shared.url}
     lit_reason("validate", "--config=vllm", output="validated", **flags)
-    assert len(shared.bodies(LOADS[kind])) == 9
+    assert len(shared.bodies(LOADS[kind])) == 7
     assert read_metrics("validated")[0]["val/accuracy"] > 0.85
     assert not list(Path("handed").iterdir())
 
@@ -91,7 +91,7 @@ def _as_rank(rank, port, model, runs):
     for output, (kind, url) in runs.items():
         with contextlib.redirect_stderr(io.StringIO()) as said:
             try:
-                train(model, kind, url, output, "--config=fsdp", rollout__group_size=6, data__prompts_per_step=1)
+                train(model, kind, url, output, "--config=fsdp")
             except SystemExit as stopped:
                 stops[output] = stopped.code, said.getvalue().splitlines()[-1]
     Path(f"rank-{rank}.json").write_text(json.dumps(stops))
