@@ -30,9 +30,10 @@ class Call:
 
     route: str  # `completions` lies below a replica's URL, and `/health` at its server's root
     body: Any = None  # sent as JSON; a function is called for it at each try
-    read: Callable[[Any], Any] | None = None  # from the reply's JSON to the result; it may raise `TryAgain`
+    read: Callable[[Any], Any] | None = None  # from the reply's JSON to the result; it may raise `TryAgain` or `Resend`
     method: str = "POST"
     refused: Callable[["Refusal"], Any] | None = None  # from a refusal to the result; it may raise that, or `Resend`
+    last_chance: Callable[["TryAgain"], bool] | None = None  # when patience ends; True: try its new body once
 
 
 class Resend(Exception):
@@ -58,23 +59,33 @@ class Refusal(UserError):
 
 async def exchange(client: httpx.AsyncClient, endpoint: Endpoint, call: Call, timeout: float) -> Any:
     """With no `read`, the result is the reply's JSON, or its text if it is not JSON."""
-    while not (response := await _send(client, endpoint, call, timeout)).is_success:
-        failure = _failure(endpoint, call, response)
-        if not (call.refused and isinstance(failure, Refusal)):
-            raise failure
+    while True:
+        response = await _send(client, endpoint, call, timeout)
         with suppress(Resend):
-            return call.refused(failure)
+            if response.is_success:
+                return _result(endpoint, call, response)
+            failure = _failure(endpoint, call, response)
+            if call.refused and isinstance(failure, Refusal):
+                return call.refused(failure)
+            raise failure
+
+
+def _result(endpoint: Endpoint, call: Call, response: httpx.Response) -> Any:
     text = endpoint.without_key(response.text, is_error=False)
     try:
         reply = json.loads(text)
     except ValueError:
-        if call.read:
-            raise TryAgain(f"a reply that is not JSON: {one_line(endpoint.without_key(text), 60)!r}") from None
-        return text
-    try:
-        return call.read(reply) if call.read else reply
-    except (LookupError, TypeError, ValueError, AttributeError):
-        raise TryAgain(f"an incomplete reply: {one_line(endpoint.without_key(text), _QUOTED)}") from None
+        if not call.read:
+            return text
+        cause = f"a reply that is not JSON: {one_line(endpoint.without_key(text), 60)!r}"
+    else:
+        try:
+            return call.read(reply) if call.read else reply
+        except TryAgain as failure:
+            cause = str(failure)
+        except (LookupError, TypeError, ValueError, AttributeError):
+            cause = f"an incomplete reply: {one_line(endpoint.without_key(text), _QUOTED)}"
+    raise TryAgain(cause, response.status_code)
 
 
 async def _send(client: httpx.AsyncClient, endpoint: Endpoint, call: Call, timeout: float) -> httpx.Response:

@@ -71,10 +71,6 @@ class Replicas:
         allowed = [self._endpoints[url]] if url else list(self._endpoints.values())
         return _in_order(self._stream([(call, allowed)], None, self.patience))[0]
 
-    def ask_each(self, call: Call, progress: Progress | None = None) -> list[Any]:
-        """Every replica's result, in the order of `urls`. All must answer."""
-        return _in_order(self._stream([(call, [each]) for each in self._endpoints.values()], progress, self.patience))
-
     def survey(self, call: Call) -> dict[str, Any]:
         """The results, by URL, of the replicas that answer promptly at the first try."""
         results = _in_order(self._stream([(call, [each]) for each in self._endpoints.values()], None, None))
@@ -148,6 +144,8 @@ class _Session:
             if self._is_queueing(failures, self.patience):
                 left = self.patience
             if left <= max(min(map(self._wait_for, endpoints)), 0):
+                if call.last_chance and any(map(call.last_chance, failures.values())):
+                    continue
                 raise _given_up(failures, self.patience)
             await asyncio.sleep(min(share * self.patience * random.uniform(0.5, 1), left))
             share = min(2 * share, _LONGEST_PAUSE)

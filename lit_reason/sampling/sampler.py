@@ -31,6 +31,7 @@ class Request:
     seeds: tuple[int, ...]
     limit: int
     chat: Chat | None = None  # for a sampler that needs no tokenizer
+    control: "Request | None" = None  # in a stream: a harmless question, to tell a bad prompt from a bad server
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Sampler(ABC):
     ) -> Iterator[tuple[int, list[Rollout]]]:
         """Each request's index and rollouts, in any order, drawing requests as there is room for them.
 
-        One long prompt does not stop the others: if a server has no room for it, it gets no rollouts.
+        One prompt does not stop the others: if a server answers its `control` but not it, it gets no rollouts.
         """
         waiting, index, finished = iter(requests), 0, 0
         while chunk := list(itertools.islice(waiting, _STREAMED_TOGETHER)):

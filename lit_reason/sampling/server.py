@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 _EMPTY_TRIES = 3  # a model may really stop at once
 _OTHER_SEEDS = 3  # for a reply that the server cannot send
 _SLACK = 2  # tokens by which servers differ in where a full context ends
-_PROBE_TOKENS = 16  # the lowest limit that every server takes
+# What one prompt may cause, as when it is too long or meets a content filter: a refusal, and a failure at every try.
+_REFUSED_PROMPT, _FAILED_PROMPT = (400, 403, 413, 422, 451), (200, 500)
 
 
 class ServerSampler(Sampler):
@@ -81,16 +82,11 @@ class ServerSampler(Sampler):
     def sample(
         self, requests: Sequence[Request], sampling: Sampling, progress: Callable[[int], None]
     ) -> list[list[Rollout]]:
-        groups = dict(self._stream(requests, sampling, progress, measuring=True))
+        groups = dict(self.stream(requests, sampling, progress))
         return [groups[index] for index in range(len(requests))]
 
     def stream(
         self, requests: Iterable[Request], sampling: Sampling, progress: Callable[[int], None]
-    ) -> Iterator[tuple[int, list[Rollout]]]:
-        return self._stream(requests, sampling, progress, measuring=False)
-
-    def _stream(
-        self, requests: Iterable[Request], sampling: Sampling, progress: Callable[[int], None], measuring: bool
     ) -> Iterator[tuple[int, list[Rollout]]]:
         """A call for each rollout, since few servers take `n` and none takes a seed for each."""
         server = self._server
@@ -104,7 +100,7 @@ class ServerSampler(Sampler):
                 own = range(own.stop, own.stop + len(request.seeds))
                 for number, seed in zip(own, request.seeds, strict=True):
                     places[number] = index, own
-                    yield _Order(server, request, seed, sampling, measuring).call()
+                    yield _Order(server, request, seed, sampling).call()
 
         with closing(self.replicas.stream(calls(), progress)) as replies:
             for number, rollout in replies:
@@ -118,7 +114,7 @@ class _Server:
     """What has been learned of it."""
 
     dialect: Dialect
-    answered: bool = False  # from then on, a refusal is about one prompt and not about the settings
+    answered: bool = False  # from then on, the dialect is settled and the limit on tokens is known to fit
     warnings: set[str] = field(default_factory=set)
 
     def warn_once(self, warning: str, kind: str | None = None) -> None:
@@ -129,49 +125,65 @@ class _Server:
 
 @dataclass
 class _Order:
-    """One rollout, over all its tries. A doubtful reply is asked for again: a fault passes, and the truth repeats."""
+    """One rollout, over all its tries. A doubtful reply is asked for again: a fault passes, and the truth repeats.
+
+    With no control the request is part of a measurement, which a missing or shortened reply would falsify.
+    """
 
     server: _Server
     request: Request
     seed: int
     sampling: Sampling
-    measuring: bool  # a server's short context would falsify the result, and so is an error
     _sent: dict[str, Any] = field(default_factory=dict)
-    _overflow: Refusal | None = None
+    _suspected: tuple[int, str, dict[str, Any]] | None = None  # while the control is sent: status, cause and body
     _empty: int = 0
     _reseeded: int = 0
     _cut_at: set[int] = field(default_factory=set)
 
     def call(self) -> Call:
         route = "chat/completions" if self.request.chat else "completions"
-        return Call(route, self._body, self._read, refused=self._refused)
+        return Call(route, self._body, self._read, refused=self._refused, last_chance=self._last_chance)
 
     def _body(self) -> dict[str, Any]:
-        request = replace(self.request, limit=_PROBE_TOKENS) if self._overflow else self.request
+        request = self.request
+        if self._suspected and request.control:
+            request = replace(request.control, limit=request.limit)
         self._sent = self.server.dialect.body(request, self.seed, self.sampling)
         return self._sent
 
     def _refused(self, refusal: Refusal) -> None:
+        server, sent = self.server, self._sent
         if NOT_TEXT in refusal.said:
             return self._sample_anew(refusal)
-        if is_overflow(refusal) and not self.measuring:
-            if self.server.answered or self._overflow:
-                return self._skip(refusal)
-            self._overflow = refusal  # a low limit will show whether the prompt or the limit is at fault
-            raise Resend
-        sent = self._sent
-        if self._body() != sent or (not self.server.answered and self.server.dialect.adapt(refusal, sent)):
+        if self.request.control and server.answered and is_overflow(refusal) and not self._suspected:
+            return self._skip(refusal.status, refusal.cause)
+        if (
+            self._body() != sent
+            or (refusal.status in _REFUSED_PROMPT and self._suspect(refusal.status, refusal.cause))
+            or (not server.answered and server.dialect.adapt(refusal, sent))
+        ):
             raise Resend
         raise explained(refusal, bool(self.request.chat))
 
+    def _last_chance(self, failure: TryAgain) -> bool:
+        return failure.status in _FAILED_PROMPT and self._suspect(failure.status, f"every try ended in {failure}")
+
+    def _suspect(self, status: int, cause: str) -> bool:
+        """Send the control next: if that fails too, the fault is not this prompt's. False if it cannot be asked."""
+        if self._suspected or not self.request.control:
+            return False
+        self._suspected = status, cause, self._sent
+        return True
+
     def _read(self, reply: Any) -> TextRollout | None:
         request, server = self.request, self.server
-        if self._overflow:
-            if server.answered:
-                self._skip(self._overflow)
-                return None
-            raise explained(self._overflow, bool(request.chat))
         rollout, cut = read_rollout(reply, bool(request.chat))
+        if self._suspected:
+            (status, cause, failed), self._suspected, server.answered = self._suspected, None, True
+            if self._body() != failed:  # the control has taught us the dialect
+                raise Resend
+            self._skip(status, cause)
+            return None
         if rollout.stopped and not rollout.text.strip():
             self._empty += 1
             if self._empty < _EMPTY_TRIES:
@@ -192,12 +204,12 @@ class _Order:
             self.server.warn_once("The server cannot send replies that are not valid text, so they are sampled anew.")
             self.seed, self._reseeded = derive_seed(self.seed, "anew"), self._reseeded + 1
             raise Resend
-        if self.measuring:
+        if not self.request.control:
             raise UserError(f"{refusal.cause}: it cannot send bytes that are not text, so use the built-in sampler")
-        self._skip(refusal)
+        self._skip(refusal.status, refusal.cause)
 
-    def _skip(self, refusal: Refusal) -> None:
-        self.server.warn_once(f"Some prompts get no reply, because {refusal.cause}", kind=str(refusal.status))
+    def _skip(self, status: int, cause: str) -> None:
+        self.server.warn_once(f"Some prompts get no reply, because {cause}", kind=str(status))
 
     def _doubt_cut(self, rollout: TextRollout) -> None:
         """llama.cpp ends a reply without a word when its context is full, which would pass for the budget's cut."""
@@ -206,7 +218,7 @@ class _Order:
             self._cut_at.add(rollout.length)
             raise TryAgain(f"a reply that was {cause}")
         cure = "lower --budget.eval_tokens, or start the server with a longer context"
-        require(not self.measuring, f"the server has no room, and a reply was {cause}: {cure}")
+        require(self.request.control, f"the server has no room, and a reply was {cause}: {cure}")
         self.server.warn_once(f"The server cuts replies before their limit: {cure}.")
 
 

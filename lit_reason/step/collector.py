@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -11,13 +12,15 @@ import numpy as np
 from lit_reason.grading.grader import Grader
 from lit_reason.grading.prompt_format import PromptEncoder
 from lit_reason.model.policy import Policy
-from lit_reason.records import Group, Prompt, Rollout
+from lit_reason.records import Group, Problem, Prompt, Rollout
 from lit_reason.sampling.sampler import Request, Sampler, Sampling
 from lit_reason.seeds import derive_seed
 from lit_reason.step.prompting import ChatEncoder
 from lit_reason.step.ranks import Ranks
 from lit_reason.step.replies import Reply, ReplyReader
 from lit_reason.step.stages import Stages
+
+_CONTROL = Prompt((Problem("What is 1 + 1?", ""),), seed=0)
 
 
 class Collector:
@@ -60,19 +63,20 @@ class Collector:
     def stream(
         self, prompts: Iterable[Prompt], limit_for: Callable[[int], int], sampling: Sampling, lenient: bool = False
     ) -> Iterator[tuple[int, Reply | None]]:
-        """Each prompt's index and one reply, in any order, in this process alone. None: the prompt does not fit.
+        """Each prompt's index and one reply, in any order, in this process alone. Nothing is graded.
 
-        Nothing is graded, so the problems need no gold.
+        None: the prompt does not fit, or a server will not answer it.
         """
         reader, numbers = ReplyReader(self.encoder, sampling.stop_ids, lenient), itertools.count()
         sent: dict[int, tuple[int, Prompt, Request]] = {}
         unfit: list[int] = []
+        control = self._request(_CONTROL, 1, limit_for)
 
         def requests() -> Iterator[Request]:
             for index, prompt in enumerate(prompts):
                 if (request := self._request(prompt, 1, limit_for)).limit:
                     sent[next(numbers)] = index, prompt, request
-                    yield request
+                    yield replace(request, control=control)
                 else:
                     unfit.append(index)
 

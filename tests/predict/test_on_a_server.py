@@ -53,6 +53,20 @@ def test_a_question_that_is_too_long_for_the_server_stops_no_other():
     assert [each.answer or each.error for each in found] == [TOO_LONG, "7", "11"]
 
 
+def test_a_prompt_that_a_filter_refuses_is_no_obstacle_to_going_on(tmp_path):
+    def refuse(body):
+        return "Problem 1: 0 +" in body["messages"][-1]["content"] and (400, {"error": {"code": "content_filter"}})
+
+    source = write_rows(tmp_path / "in.jsonl", [{"question": question} for question in QUESTIONS[:6]])
+    flags = ["--config=server", "--sampler.route=chat", "--sampler.concurrency=1", "--policy.name=m"]
+    flags += [f"--data.predict={source}", "--data.problems_per_prompt=2", f"--output={tmp_path}"]
+    with FaultyServer(refuse=refuse, faults=[None, None, (401, "")]) as server:
+        with pytest.raises(SystemExit, match="2"):
+            lit_reason("predict", *flags, sampler__urls=server.url)
+        lit_reason("predict", *flags, sampler__urls=server.url)
+    assert [row["answer"] or row["error"] for row in read_predictions(tmp_path)] == [TOO_LONG, *ANSWERS[1:6]]
+
+
 def test_the_api_sends_trainings_tokens_and_keeps_the_servers_counts(tiny_llama):
     with FaultyServer(tokenizer=byte_tokenizer()) as server:
         found = Predictor(tiny_llama, server=server.url, problems_per_prompt=2).predict(["1 + 2", "3 + 4"])

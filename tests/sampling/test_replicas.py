@@ -56,7 +56,7 @@ def test_a_dead_replicas_work_goes_to_the_other_however_long_that_takes():
         assert replicas.ask_many(map(echo, [2, 5, 8])) == ["2", "5", "8"]
         assert replicas.survey(echo(1)) == {live.url: "1"}
         with pytest.raises(UserError, match=f"{dead.url} .Connect"):
-            replicas.ask_each(echo(1))
+            replicas.ask(echo(1), dead.url)
 
 
 @pytest.mark.parametrize(

@@ -187,12 +187,40 @@ def test_a_reply_that_the_server_cannot_send_is_sampled_anew_unless_it_is_greedy
 
 
 @pytest.mark.parametrize("place", [0, 1])
-def test_in_a_stream_a_prompt_that_is_too_long_does_not_stop_the_others(place):
+@pytest.mark.parametrize(
+    "failure",
+    [
+        TOO_LONG,
+        (400, {"error": {"code": "content_filter"}}),
+        (403, "Your input was flagged"),
+        (500, "out of order"),
+        (200, {"choices": []}),
+    ],
+)
+def test_in_a_stream_a_prompt_that_always_fails_does_not_stop_or_change_the_others(place, failure):
+    def refuse(body):  # it would fit with a low limit, which must not put the blame on the limit
+        return "7 + 1" in body["messages"][-1]["content"] and body["max_tokens"] > 99 and failure
+
     prompts = [sums(7 if index == place else index) for index in range(3)]
-    with FaultyServer(refuse=lambda body: "7 + 1" in body["messages"][-1]["content"] and TOO_LONG) as server:
-        replies = stream(server, prompts, concurrency=1)
+    with FaultyServer(refuse=refuse) as server:
+        replies = stream(server, prompts, concurrency=1, patience=0.02)
     answers = {index: reply and reply.reading.answers[0] for index, reply in replies.items()}
     assert answers == {0: "1", 1: "2", 2: "3"} | {place: None}
+    assert server.requests[-1].keys() == server.requests[0].keys()
+
+
+@pytest.mark.parametrize(
+    "failure", [(400, "no credit is left"), (403, "no credit is left"), (500, "no credit is left")]
+)
+def test_in_a_stream_a_failure_of_every_prompt_is_an_error_and_loses_none(failure):
+    with FaultyServer(faults=[None, *[failure] * 99]) as server, pytest.raises(UserError, match="no credit"):
+        stream(server, [sums(1), sums(2)], concurrency=1, patience=0.02)
+
+
+def test_in_a_stream_a_prompt_is_sent_again_once_the_servers_dialect_is_known():
+    with FaultyServer(refuse=lambda body: "top_k" in body and (400, "Unknown parameter: 'top_k'")) as server:
+        replies = stream(server, [sums(n) for n in range(4)])
+    assert [replies[n].reading.answers for n in range(4)] == [("1",), ("2",), ("3",), ("4",)]
 
 
 def test_in_a_stream_a_limit_that_is_too_high_is_an_error():
