@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import distributed
 
-from lit_reason.errors import CleanStop
+from lit_reason.errors import CleanStop, UserError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -37,12 +37,22 @@ class Ranks:
         return values
 
     def map(self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
-        """Each rank works on its share, and all get every result, in order. All stop here if any got a signal."""
+        """Each rank works on its share, and all get every result, in order.
+
+        All stop here, in the same way, if any got a signal or its work raised a UserError or a CleanStop.
+        """
+        share, failure = [], None
         try:
             share = work(items[self.rank :: self.size])
         except _Cancelled:
-            share = []
-        shares, signals = zip(*self.gather((share, self.stop_signal)), strict=True)
+            pass
+        except (UserError, CleanStop) as error:
+            if self.size == 1:
+                raise
+            failure = str(error), error.status if isinstance(error, CleanStop) else None
+        shares, signals, failures = zip(*self.gather((share, self.stop_signal, failure)), strict=True)
+        for message, status in filter(None, failures):
+            raise UserError(message) if status is None else CleanStop(message, status)
         if number := next(filter(None, signals), 0):
             raise CleanStop(f"received {signal.Signals(number).name}", status=128 + number)
         return [shares[i % self.size][i // self.size] for i in range(len(items))]
