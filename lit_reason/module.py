@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lit_reason.analysis.evaluation import EvalSettings
@@ -181,7 +181,7 @@ class ReasoningModule(LightningModule):
             self.policy = Policy(
                 self.source,
                 self.policy_settings,
-                dtype=torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32,
+                dtype=compute_type(self.trainer),
                 device=self.trainer.strategy.root_device,
                 mesh=None if self.device_mesh is None else self.device_mesh["data_parallel"],
                 reference=self.loss.kl > 0 and self.trainer.state.fn == TrainerFn.FITTING,
@@ -211,3 +211,7 @@ class ReasoningModule(LightningModule):
 
     def teardown(self, stage: str) -> None:
         self.collector.grader.close()
+
+
+def compute_type(trainer: Trainer) -> torch.dtype:
+    return torch.bfloat16 if trainer.precision == "bf16-mixed" else torch.float32

@@ -35,7 +35,7 @@ class Rollout:
     """One sampled reply of L tokens."""
 
     tokens: ndarray  # [L] exactly as sampled, with the stop token if there was one
-    logprobs: ndarray  # [L] under the sampler's softmax, after temperature and before top-p
+    logprobs: ndarray  # [L] after temperature and before top-p; NaN from vLLM when top-p is below 1, as in evaluation
     stopped: bool  # False when the budget cut it
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -24,31 +24,23 @@ MAX_DIFFICULTY_LEVELS = 10  # more distinct values are cut into fifths
 
 
 @dataclass(frozen=True)
-class Part:
-    """The problems of one difficulty or position. Tokens are their own segments', not an even share of the rollout."""
-
+class Measures:
     problems: int
     accuracy: Estimate
     pass_at_k: dict[int, Estimate]
     majority_vote: Estimate
-    segment_tokens: Estimate
+    tokens: Estimate  # a problem
     tokens_per_correct: Estimate
     truncated: Estimate
     answered: Estimate
 
 
 @dataclass(frozen=True)
-class Summary:
-    problems: int
-    accuracy: Estimate
-    pass_at_k: dict[int, Estimate]
-    majority_vote: Estimate
-    tokens_per_problem: Estimate
-    tokens_per_correct: Estimate
-    truncated: Estimate
-    answered: Estimate
-    by_difficulty: dict[str, Part]
-    by_position: dict[str, Part]
+class Summary(Measures):
+    """Its own tokens are an even share of the rollout, and those of its parts are their own segments'."""
+
+    by_difficulty: dict[str, Measures]
+    by_position: dict[str, Measures]
 
 
 def headline(evaluation: Evaluation) -> dict[str, float]:
@@ -69,9 +61,17 @@ def write_summary(folder: Path) -> None:
     """Store `summary.json` beside the rows. A bound that does not exist is null."""
     evaluation = read_evaluation(folder)
     overall, sets = summarise(evaluation)
-    stored = {"version": FORMAT_VERSION, "all": asdict(overall), "sets": {n: asdict(s) for n, s in sets.items()}}
+    by_set = {name: asdict(summary, dict_factory=stored_names) for name, summary in sets.items()}
+    stored = {"version": FORMAT_VERSION, "all": asdict(overall, dict_factory=stored_names), "sets": by_set}
     strict = json.loads(json.dumps(stored), parse_constant=lambda _: None)
     replace_file(evaluation.folder / "summary.json", json.dumps(strict, indent=2))
+
+
+def stored_names(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """In files and tables, the name of `tokens` says which kind they are."""
+    values = dict(fields)
+    kind = "tokens_per_problem" if "by_position" in values else "segment_tokens"
+    return {kind if name == "tokens" else name: value for name, value in values.items()}
 
 
 def summary_text(evaluation: Evaluation) -> str:
@@ -84,7 +84,7 @@ def summary_tables(overall: Summary, sets: dict[str, Summary]) -> list[Table]:
     named = [*sets.items(), *([("all sets", overall)] if len(sets) > 1 else [])]
     tables = [[["set", "problems", "accuracy", "tokens a problem", "tokens a correct answer", "truncated"]]]
     for name, s in named:
-        tokens = [amount(s.tokens_per_problem), amount(s.tokens_per_correct)]
+        tokens = [amount(s.tokens), amount(s.tokens_per_correct)]
         tables[0].append([name, f"{s.problems:,}", percent(s.accuracy), *tokens, percent(s.truncated)])
     if ks := list(overall.pass_at_k)[1:]:
         rows = [[name, *(percent(s.pass_at_k[k]) for k in ks), percent(s.majority_vote)] for name, s in named]
@@ -118,35 +118,31 @@ def _means(scores: Scores) -> dict[str, float]:
     return {name: float(values.mean()) for name, values in means.items()}
 
 
-def _measures(scores: Scores, bootstrap: Bootstrap, tokens: np.ndarray) -> dict[str, Any]:
-    """What a summary and its parts have in common."""
+def _measures(scores: Scores, tokens: np.ndarray) -> Measures:
+    bootstrap = Bootstrap(scores.prompt, scores.set_name)
     samples = scores.samples
     correct = np.rint(scores.accuracy * samples).astype(int)
     ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
     chances = {k: np.array([pass_at_k(samples, count, k) for count in range(samples + 1)]) for k in ks}
     votes = np.array([majority_vote(rows) for rows in scores.rows]) if samples > 1 else scores.accuracy
-    return {
-        "problems": len(scores),
-        "accuracy": bootstrap.share(scores.accuracy),
-        "pass_at_k": {k: bootstrap.share(chances[k][correct]) for k in ks},
-        "majority_vote": bootstrap.share(votes),
-        "tokens_per_correct": bootstrap.ratio(tokens, scores.accuracy),
-        "truncated": bootstrap.share(scores.truncated),
-        "answered": bootstrap.share(scores.answered),
-    }
+    return Measures(
+        problems=len(scores),
+        accuracy=bootstrap.share(scores.accuracy),
+        pass_at_k={k: bootstrap.share(chances[k][correct]) for k in ks},
+        majority_vote=bootstrap.share(votes),
+        tokens_per_correct=bootstrap.ratio(tokens, scores.accuracy),
+        truncated=bootstrap.share(scores.truncated),
+        answered=bootstrap.share(scores.answered),
+        tokens=bootstrap.ratio(tokens),
+    )
 
 
 def _summarise(scores: Scores) -> Summary:
-    bootstrap = Bootstrap(scores.prompt, scores.set_name)
     positions = {str(position + 1): scores.position == position for position in np.unique(scores.position)}
     # Each set has its own scale of difficulty.
     levels = _difficulty_levels(scores.difficulty) if len(set(scores.set_name)) == 1 else {}
-    return Summary(
-        **_measures(scores, bootstrap, scores.tokens),
-        tokens_per_problem=bootstrap.ratio(scores.tokens),
-        by_difficulty=_parts(scores, levels),
-        by_position=_parts(scores, positions),
-    )
+    whole = vars(_measures(scores, scores.tokens))
+    return Summary(**whole, by_difficulty=_parts(scores, levels), by_position=_parts(scores, positions))
 
 
 def _difficulty_levels(difficulty: np.ndarray) -> dict[str, np.ndarray]:
@@ -161,18 +157,13 @@ def _difficulty_levels(difficulty: np.ndarray) -> dict[str, np.ndarray]:
     return levels | ({} if known.all() else {"unknown": ~known})
 
 
-def _parts(scores: Scores, members: dict[str, np.ndarray]) -> dict[str, Part]:
-    parts = {}
-    for name, chosen in members.items() if len(members) > 1 else ():
-        part = scores[chosen]
-        bootstrap = Bootstrap(part.prompt, part.set_name)
-        tokens = part.segment_tokens
-        parts[name] = Part(**_measures(part, bootstrap, tokens), segment_tokens=bootstrap.ratio(tokens))
-    return parts
+def _parts(scores: Scores, members: dict[str, np.ndarray]) -> dict[str, Measures]:
+    parts = {name: scores[chosen] for name, chosen in members.items() if len(members) > 1}
+    return {name: _measures(part, part.segment_tokens) for name, part in parts.items()}
 
 
-def _parts_table(title: str, parts: dict[str, Part]) -> Table:
+def _parts_table(title: str, parts: dict[str, Measures]) -> Table:
     return [[title, "problems", "accuracy", "tokens in its segment", "answered"]] + [
-        [name, f"{part.problems:,}", percent(part.accuracy), amount(part.segment_tokens), percent(part.answered)]
+        [name, f"{part.problems:,}", percent(part.accuracy), amount(part.tokens), percent(part.answered)]
         for name, part in parts.items()
     ]

@@ -73,7 +73,7 @@ def tradeoff_plot(summaries: Mapping[str, Mapping[str, Summary]], runs: Sequence
         places = {}
         for index, (label, by_set) in enumerate(summaries.items()):
             if name in by_set:
-                tokens, accuracy = by_set[name].tokens_per_problem, by_set[name].accuracy
+                tokens, accuracy = by_set[name].tokens, by_set[name].accuracy
                 places[label] = (tokens.value, accuracy.value)
                 errors: dict[str, Any] = {"xerr": _errors([tokens]), "yerr": _errors([accuracy])}
                 panel.errorbar(*places[label], **errors, marker=_marker(index), color=f"C{index}", capsize=3)

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import WandbLogger
 
 from lit_reason.analysis.evaluation import evaluation_folders, read_evaluation
 from lit_reason.analysis.intervals import Estimate
-from lit_reason.analysis.metrics import summarise
+from lit_reason.analysis.metrics import stored_names, summarise
 from lit_reason.analysis.scaling import read_curve
 from lit_reason.callbacks.recorder import sample_rollouts
 from lit_reason.storage.run_folder import RunFolder
@@ -33,7 +33,8 @@ class WandbTables(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if evaluation_folders(self.run.path):
             evaluation = read_evaluation(self.run.path)
-            summaries = [{"set": name, **_flat(vars(summary))} for name, summary in summarise(evaluation)[1].items()]
+            _, sets = summarise(evaluation)
+            summaries = [{"set": name, **_flat(stored_names(vars(each).items()))} for name, each in sets.items()]
             samples = [
                 {"set": name, **asdict(row)} for name, rows in evaluation.sets.items() for row in rows[:_ROWS_OF_A_SET]
             ]

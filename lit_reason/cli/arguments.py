@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from lit_reason.errors import UserError, require
+from lit_reason.export.settings_file import check_format
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the recipes inside the package, and a checkout has them beside it.
@@ -43,11 +44,10 @@ def _find_config(name: str) -> Path:
     path = Path(name).expanduser()
     if path.is_file():
         try:  # jsonargparse would not say which file is broken
-            yaml.safe_load(path.read_bytes())
+            yaml.safe_load(text := path.read_bytes())
         except (OSError, yaml.YAMLError) as error:
             raise UserError(f"{path} cannot be read as YAML: correct it ({error})") from error
-        exported = re.match(rb"# lit-reason settings, format (\d+)", path.read_bytes())
-        require(not exported or exported[1] == b"1", f"{path} has a newer format: upgrade lit-reason")
+        check_format(path, text)
         return path
     shipped = recipes()
     stem = name.removesuffix(".yaml")

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-import torch
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_reason.cli.trainer import ReasoningCLI
 from lit_reason.errors import require
 from lit_reason.model.policy import Policy
+from lit_reason.module import compute_type
 from lit_reason.preflight import costs, findings
 from lit_reason.preflight.trial import run_trial
 from lit_reason.storage.checkpoint_file import read_checkpoint
@@ -45,9 +45,8 @@ class CheckCLI(ReasoningCLI):
     def _load_policy(self) -> Policy:
         """Whole and on one device, whatever the strategy: no other process is started."""
         module, device = self.model, self.trainer.strategy.root_device
-        dtype = torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32
         with module.stages("load"):
-            policy = Policy(module.source, module.policy_settings, dtype=dtype, device=device)
+            policy = Policy(module.source, module.policy_settings, dtype=compute_type(self.trainer), device=device)
         if self.checkpoint:
             checkpoint = read_checkpoint(self.checkpoint)
             policy.load_trained_state(checkpoint["state_dict"])

@@ -2,19 +2,18 @@
 
 import contextlib
 import itertools
-import json
-import math
 import os
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from tqdm import tqdm
 
 from lit_reason.cli.parsing import call_with_flags
+from lit_reason.data.json_text import json_text
 from lit_reason.data.responses import SavedResponse, read_responses
 from lit_reason.errors import UserError, require
 from lit_reason.grading.grader import Grader
@@ -88,18 +87,7 @@ def _print_summary(counts: Counter[str], no_gold: list[int], killed: int, lenien
 
 def _json_line(saved: SavedResponse, answer: str | None, correct: bool) -> str:
     row = {name: value for name, value in saved.row.items() if name not in ("answer", "correct")}
-    return json.dumps(_finite(row) | {"answer": answer, "correct": correct}, default=str) + "\n"
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN, which is how pandas writes an empty cell, and no infinity, which a log-probability may be."""
-    if isinstance(value, dict):
-        return {name: _finite(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return None if math.isnan(value) else str(value)
-    return value
+    return json_text(row | {"answer": answer, "correct": correct}) + "\n"
 
 
 @contextlib.contextmanager

@@ -6,13 +6,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_reason.analysis.wording import counted
-from lit_reason.cli.trainer import ReasoningCLI
+from lit_reason.cli.trainer import PACE_FLAGS, ReasoningCLI
 from lit_reason.export.settings_file import SETTINGS_FILE, read_settings
+from lit_reason.module import compute_type
 from lit_reason.predict.folder import open_folder, open_journal, write_predictions
 from lit_reason.predict.input_rows import InputRows
 from lit_reason.predict.reporting import input_warnings, showing_progress, summary_text
@@ -22,7 +22,7 @@ from lit_reason.terminal import one_line, printable
 log = logging.getLogger(__name__)
 
 # They say where and how fast a sampler runs, so a prediction may go on with others.
-_MACHINE_FLAGS = ("urls", "concurrency", "timeout", "patience", "max_rollouts", "kv_gib", "merge", "compile")
+_MACHINE_FLAGS = (*PACE_FLAGS, "urls", "max_rollouts", "kv_gib", "merge", "compile")
 
 
 class PredictCLI(ReasoningCLI):
@@ -34,10 +34,7 @@ class PredictCLI(ReasoningCLI):
             log.info(
                 f"Using the prompt format and settings in the model's {SETTINGS_FILE}, unless flags say otherwise."
             )
-            with tempfile.TemporaryDirectory() as folder:
-                stored = Path(folder, SETTINGS_FILE)
-                stored.write_text(yaml.safe_dump(exported))
-                super().parse_arguments(parser, [f"--config={stored}", *args])
+            self.parse_over(exported, parser, args)
 
     def deciding_settings(self, rows: InputRows) -> dict[str, Any]:
         """All that decides the answers. An unfinished prediction is taken up only if none of it has changed."""
@@ -65,10 +62,9 @@ class PredictCLI(ReasoningCLI):
         log.info(f"{counted(len(rows.questions.texts), 'row')}, N = {protocol.problems_per_prompt}")
         seed, shown = self.datamodule.seed, self.trainer.progress_bar_callback is not None
         solver = Solver(module.policy_settings, module.source, module.collector, protocol, module.budget, seed)
-        dtype = torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32
         with open_journal(self.run, len(rows.questions.texts)) as journal:
             with (
-                solver.serving(self.trainer.strategy.root_device, dtype, self.checkpoint),
+                solver.serving(self.trainer.strategy.root_device, compute_type(self.trainer), self.checkpoint),
                 showing_progress(rows.questions, journal, shown) as progress,
             ):
                 solver.solve(rows.questions, journal, progress)

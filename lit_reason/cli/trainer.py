@@ -66,7 +66,7 @@ _EXTENSION_POINTS: dict[str, tuple[type, type]] = {
     "loss": (Loss, Loss),
 }
 _MODULE_PARTS = ("policy", "rollout", "optim", "budget", "pass_ratio", "entropy", *_EXTENSION_POINTS)
-_PACE_FLAGS = ("concurrency", "timeout", "patience")  # of a server's sampler: they change no result
+PACE_FLAGS = ("concurrency", "timeout", "patience")  # of a server's sampler: they change no result
 
 
 class _Parser(OneLineErrors, LightningArgumentParser):
@@ -77,7 +77,7 @@ class ReasoningCLI(LightningCLI):
     """Builds `model`, `datamodule` and `trainer` from flags and checks them. Nothing is loaded or written yet.
 
     Every command takes the same flags, so one run's config.yaml serves them all. `stage` is Lightning's name for
-    what the command does: fit, validate or test.
+    what the command does: fit, validate, test or predict.
     """
 
     model: ReasoningModule
@@ -117,18 +117,25 @@ class ReasoningCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         """A checkpoint's own settings come first, then config files, then flags."""
-        if self.stage != "fit":  # in an evaluation, N can only mean the evaluation's
-            args = [flag.replace("--data.problems_per_prompt=", "--eval.problems_per_prompt=") for flag in args]
-        self.config = parser.parse_args(args)
+        self.config = parser.parse_args(self._for_stage(args))
         self.start = find_start(self.config.ckpt_path, self._output(), training=self.stage == "fit")
         self.checkpoint = self.start.path if self.start else None
         if self.start:
             # Or a requeued command's `--trainer.callbacks+=...` would add the same callback each time.
             replaced = [name for name in ("callbacks", "logger", "plugins") if self.config.trainer[name]]
-            with tempfile.TemporaryDirectory() as folder:
-                stored = Path(folder, "stored.yaml")
-                stored.write_text(yaml.safe_dump(self.start.inherited(self.stage == "fit", replaced)))
-                self.config = parser.parse_args([f"--config={stored}", *args])
+            self.parse_over(self.start.inherited(self.stage == "fit", replaced), parser, args)
+
+    def parse_over(self, stored: dict[str, Any], parser: LightningArgumentParser, args: list[str]) -> None:
+        """Parse again, with `stored` as the first and weakest config."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "stored.yaml")
+            path.write_text(yaml.safe_dump(stored))
+            self.config = parser.parse_args([f"--config={path}", *self._for_stage(args)])
+
+    def _for_stage(self, args: list[str]) -> list[str]:
+        """In an evaluation, N can only mean the evaluation's."""
+        meant = "--data.problems_per_prompt=" if self.stage == "fit" else "--eval.problems_per_prompt="
+        return [flag.replace("--data.problems_per_prompt=", meant) for flag in args]
 
     def _output(self) -> Path:
         return Path(self.config.output or f"runs/{self.command}").expanduser()
@@ -204,7 +211,7 @@ class ReasoningCLI(LightningCLI):
         pace = {}
         with suppress(OSError, yaml.YAMLError, LookupError, TypeError):
             saved = yaml.safe_load(folder.config.read_bytes())["sampler"]["init_args"]
-            pace = {name: saved[name] for name in _PACE_FLAGS if f"sampler.init_args.{name}" in self.config}
+            pace = {name: saved[name] for name in PACE_FLAGS if f"sampler.init_args.{name}" in self.config}
         return self._config_text(folder, pace)
 
     def _config_text(self, folder: RunFolder, pace: dict[str, Any] | None = None) -> str:

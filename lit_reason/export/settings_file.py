@@ -29,15 +29,20 @@ def settings_text(settings: dict[str, Any]) -> str:
     return f"{_FIRST_LINE}{FORMAT_VERSION}\n{yaml.safe_dump(settings, sort_keys=False)}"
 
 
+def check_format(path: Path, text: bytes) -> None:
+    """Any other config passes."""
+    version = re.match(rf"{_FIRST_LINE}(\d+)", text.decode("utf-8-sig", "replace"))
+    require(not version or int(version[1]) == FORMAT_VERSION, f"{path} has a newer format: upgrade lit-reason")
+
+
 def read_settings(model: str) -> dict[str, dict[str, Any]]:
     """What prediction takes from an export in a folder or on the Hub, by flag group. Nothing for any other model."""
     path = _find(model)
     if path is None:
         return {}
     try:
-        text = path.read_text("utf-8-sig")
-        version = re.match(rf"{_FIRST_LINE}(\d+)", text)
-        require(not version or int(version[1]) == FORMAT_VERSION, f"{path} has a newer format: upgrade lit-reason")
+        text = path.read_bytes()
+        check_format(path, text)
         stored = yaml.safe_load(text)
         settings = {
             group: {name: value for name, value in stored[group].items() if name in names}

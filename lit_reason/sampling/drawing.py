@@ -59,3 +59,8 @@ def _nucleus_floor(masses: Tensor, wanted: Tensor) -> Tensor:
 
 def _floor_among(ranked: Tensor, wanted: Tensor) -> Tensor:
     return ranked.gather(1, (ranked.cumsum(1) < wanted).sum(1, keepdim=True).clamp(max=ranked.shape[1] - 1))
+
+
+def through_stop(tokens: list[int], stop_ids: frozenset[int]) -> int | None:
+    """How many tokens to keep, the first stop token included; None if there is none."""
+    return next((place + 1 for place, token in enumerate(tokens) if token in stop_ids), None)

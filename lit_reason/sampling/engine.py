@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from lit_reason.records import Rollout
 from lit_reason.rl.micro_batches import shared_start
-from lit_reason.sampling.drawing import draw
+from lit_reason.sampling.drawing import draw, through_stop
 from lit_reason.sampling.sampler import Request, Sampling
 from lit_reason.sampling.store import DecodeAttention, Seating, Shelf, attend_prefill
 
@@ -150,7 +150,7 @@ class Engine:
     def _collect(self, tokens: list[list[int]], logprobs: list[list[float]]) -> None:
         for place in reversed(range(len(self.running))):
             row, new = self.running[place], tokens[place]
-            stop = next((i + 1 for i, token in enumerate(new) if token in self.sampling.stop_ids), None)
+            stop = through_stop(new, self.sampling.stop_ids)
             row.tokens += new[:stop]
             row.logprobs += logprobs[place][:stop]
             if stop or len(row.tokens) == self.requests[row.request].limit:

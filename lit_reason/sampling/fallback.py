@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from lit_reason.records import Rollout
-from lit_reason.sampling.drawing import draw
+from lit_reason.sampling.drawing import draw, through_stop
 from lit_reason.sampling.sampler import Request, Sampling
 
 
@@ -36,6 +36,6 @@ def generate_group(
     )
     rollouts = []
     for tokens, scores in zip(sequences[:, prompt.shape[1] :].tolist(), torch.stack(logprobs, 1).tolist(), strict=True):
-        stop = next((i + 1 for i, token in enumerate(tokens) if token in sampling.stop_ids), None)
+        stop = through_stop(tokens, sampling.stop_ids)
         rollouts.append(Rollout(np.array(tokens[:stop], np.int32), np.array(scores[:stop], np.float32), bool(stop)))
     return rollouts

@@ -32,12 +32,10 @@ def test_five_problems_on_two_ranks_count_as_five(tmp_path, rows, settings):
 def test_a_short_last_prompt_counts_by_its_own_size(store, rows):
     evaluation = read_evaluation(store("e", rows([1, 1, 1, 0], tokens=[10, 20, 30, 100], problems_per_prompt=3)))
     overall, _ = summarise(evaluation)
-    assert overall.tokens_per_problem.value == headline(evaluation)["tokens_per_problem"] == 160 / 4
+    assert overall.tokens.value == headline(evaluation)["tokens_per_problem"] == 160 / 4
     assert overall.accuracy.value == 0.75
     assert overall.tokens_per_correct.value == pytest.approx(160 / 3)
-    by_position = {
-        name: (p.problems, p.accuracy.value, p.segment_tokens.value) for name, p in overall.by_position.items()
-    }
+    by_position = {name: (p.problems, p.accuracy.value, p.tokens.value) for name, p in overall.by_position.items()}
     assert by_position == {"1": (2, 0.5, 55), "2": (1, 1, 20), "3": (1, 1, 30)}
     first = overall.by_position["1"]
     assert (first.tokens_per_correct.value, first.pass_at_k[1].value, first.majority_vote.value) == (110, 0.5, 0.5)

@@ -81,6 +81,12 @@ def test_the_output_loses_no_response_and_is_strict_json(tmp_path):
     ]
 
 
+def test_a_number_keeps_its_digits(tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"gold": 0.10, "response": "no idea"}\n')
+    main(["grade", str(tmp_path / "in.jsonl"), f"--output={tmp_path / 'out.jsonl'}"])
+    assert (tmp_path / "out.jsonl").read_text().startswith('{"gold": 0.10, ')
+
+
 def test_a_terminal_gets_a_bar_with_the_total(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     graded(write(tmp_path / "in.jsonl", ROWS))
