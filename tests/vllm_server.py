@@ -1,7 +1,7 @@
 """A stand-in for `vllm serve` 0.35.0 on loopback, which generates with plain transformers from what it was sent.
 
 It keeps vLLM's routes, defaults and traps. It is stricter in two ways: a field that it does not know is refused, and so
-is work on memory that is asleep. Each function's parameters are the route's fields.
+is work on memory that is asleep (vLLM would queue a completion for ever). A function's parameters are a route's fields.
 """
 
 import copy
@@ -10,19 +10,16 @@ import inspect
 import itertools
 import json
 import threading
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
-_FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj"}
-_FUSED |= {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
-_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
-_NEUTRAL |= {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+from tests.vllm_model import FUSED, NEUTRAL, read_model, shape_logits
+
 _FLAGS = {
     "dtype": torch.float32,
     "logprobs_mode": "raw_logprobs",
@@ -32,6 +29,9 @@ _FLAGS = {
     "max_model_len": 2048,
     "tensor_parallel_size": 1,
     "data_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+    "lora_target_modules": None,
+    "override_max_new_tokens": None,
     "VLLM_SERVER_DEV_MODE": False,
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": False,
     "VLLM_SKIP_MODEL_NAME_VALIDATION": False,
@@ -64,7 +64,7 @@ class VllmServer:
         assert flags.keys() <= _FLAGS.keys()
         self.name, self.flags, self.log, self.before = str(folder), _FLAGS | flags, [], lambda path: None
         self.deaf = False  # it says yes to new weights, and keeps the ones it had
-        self._start = AutoModelForCausalLM.from_pretrained(folder, dtype=self.flags["dtype"])
+        self._start, self._untied = read_model(folder, self.flags["dtype"])
         self._generation_config = json.loads(Path(folder, "generation_config.json").read_text())
         self._lock = threading.Lock()
         self.restart()
@@ -75,6 +75,8 @@ class VllmServer:
     def restart(self):
         self.model, self.adapters, self._newest, self._prefixes = copy.deepcopy(self._start), {}, None, {}
         self.label, self.asleep, self.paused = "default", set(), False
+        if self._untied and self.flags["pipeline_parallel_size"] > 1:  # the last stage has no embedding to tie it to
+            self.model.lm_head.weight = copy.deepcopy(self.model.lm_head.weight)
 
     def close(self):
         self._http.shutdown()
@@ -116,10 +118,11 @@ class VllmServer:
             return {name: self.flags[name] for name in names}
 
         model = chosen("logprobs_mode", "enable_sleep_mode", "max_model_len") | {"dtype": str(self.flags["dtype"])}
+        lora = chosen("max_lora_rank") | {"target_modules": self.flags["lora_target_modules"]}
         config = {
-            "model_config": model | {"model": self.name, "served_model_name": self.name, "quantization": None},
-            "parallel_config": chosen("tensor_parallel_size", "data_parallel_size"),
-            "lora_config": chosen("max_lora_rank") if self.flags["enable_lora"] else None,
+            "model_config": model | {"quantization": None, "word_embeddings_untied_by_checkpoint": self._untied},
+            "parallel_config": chosen("tensor_parallel_size", "data_parallel_size", "pipeline_parallel_size"),
+            "lora_config": lora if self.flags["enable_lora"] else None,
         }
         variables = chosen(*filter(str.isupper, self.flags))
         return {"vllm_config": config if config_format == "json" else str(config), "vllm_env": variables}
@@ -159,8 +162,9 @@ class VllmServer:
         files = list(Path(kwargs["weights_path"]).glob("*.safetensors"))
         _need(files, 500, f"Cannot find any model weights with `{kwargs['weights_path']}`")
         sent = {name: weight for file in files for name, weight in load_file(file).items()}
+        _need(sent.keys() <= self.model.state_dict().keys(), 500, "There is no module or parameter named")
         for name, weight in self.model.named_parameters():
-            weight.copy_(weight if self.deaf else sent[name])
+            weight.copy_(weight if self.deaf else sent.get(name, weight))  # one that is left out gets only a warning
         return {"results": [None] * self.flags["tensor_parallel_size"]}
 
     def _update_weight_version(self, new_version):
@@ -176,7 +180,7 @@ class VllmServer:
         for name, weight in self.model.named_parameters():
             *owner, layer, leaf = name.split(".")
             wrapper = ["base_layer"] if self.flags["enable_lora"] and layer.endswith("proj") else []
-            stored = ".".join([*owner, _FUSED.get(layer, layer), *wrapper, leaf])
+            stored = ".".join([*owner, FUSED.get(layer, layer), *wrapper, leaf])
             shards = [weight] * size if "norm" in layer else weight.chunk(size, int(layer in ("o_proj", "down_proj")))
             for rank, shard in enumerate(shards):
                 digest = held.setdefault(f"dp0:pp0:pcp0:tp{rank}:{stored}", hashlib.sha256())
@@ -189,8 +193,13 @@ class VllmServer:
         _need(Path(lora_path, "adapter_config.json").is_file(), 404, f"No adapter found for {lora_path}")
         config = json.loads(Path(lora_path, "adapter_config.json").read_text())
         _need(config["r"] <= self.flags["max_lora_rank"], 500, "LoRA rank is greater than max_lora_rank")
+        start = config["init_lora_weights"]
+        plain = start in (True, False, "gaussian", "eva", "orthogonal", "mica", "lora_ga") and config["bias"] == "none"
+        _need(plain, 500, f"vLLM does not support init_lora_weights={start!r}, or a bias")
         sent, adapted = load_file(Path(lora_path, "adapter_model.safetensors")), copy.deepcopy(self.model)
-        for name in (name for name in sent if name.endswith(".lora_A.weight")):
+        _need(all(name.endswith((".lora_A.weight", ".lora_B.weight")) for name in sent), 500, "unsupported LoRA weight")
+        wrapped = tuple(f"{layer}.lora_A.weight" for layer in self.flags["lora_target_modules"] or [""])
+        for name in (name for name in sent if name.endswith(wrapped)):
             weight = adapted.get_parameter(name.removeprefix("base_model.model.").replace(".lora_A", ""))
             weight += sent[name.replace("lora_A", "lora_B")] @ sent[name] * config["lora_alpha"] / config["r"]
         self._newest = self.adapters[lora_name] = (self._newest or self.model) if self.deaf else adapted
@@ -205,20 +214,24 @@ class VllmServer:
         watermarking=None, return_token_ids=None, return_tokens_as_token_ids=None, return_weight_versions=False,
         **shaping,
     ):  # fmt: skip
-        _need(shaping.keys() <= _NEUTRAL.keys(), 400, f"unknown fields among {list(shaping)}")
+        _need(shaping.keys() <= NEUTRAL.keys(), 400, f"unknown fields among {list(shaping)}")
         known = model in (None, self.name, *self.adapters) or self.flags["VLLM_SKIP_MODEL_NAME_VALIDATION"]
         _need(known, 404, f"The model `{model}` does not exist.")
         _need(not self.paused, 503, "generation is paused")
         _need(len(prompt) + max_tokens <= self.flags["max_model_len"], 400, "This model's maximum context length is")
         _need(all(type(token) is int for token in prompt) and abs(seed or 0) < 2**63, 400, "bad prompt or seed")
-        served, shaping = model if model in self.adapters else self.name, _NEUTRAL | self._generation_config | shaping
+        served, shaping = model if model in self.adapters else self.name, NEUTRAL | self._generation_config | shaping
+        _need(0 <= shaping["temperature"] <= 2, 400, "temperature must be in [0, 2]")
+        _need(len(stop_token_ids) <= 128, 400, "Too many stop_token_ids")
+        shaping["temperature"] = shaping["temperature"] and max(shaping["temperature"], 0.01)
+        max_tokens = min(max_tokens, self.flags["override_max_new_tokens"] or max_tokens)
         ends = self._generation_config["eos_token_id"]
         stops = {*stop_token_ids, *([] if ignore_eos else ends if isinstance(ends, list) else [ends])}
         generator, tokens, scores = torch.Generator(), [], []
         generator.seed() if seed is None else generator.manual_seed(seed)
         while len(tokens) < max_tokens and not stops.intersection(tokens[-1:]):
             raw = self._logits(served, (*prompt, *tokens))
-            shaped = _shape(raw, prompt, tokens, shaping)
+            shaped = shape_logits(raw, prompt, tokens, shaping)
             drawn = shaped.softmax(0).multinomial(1, generator=generator) if shaping["temperature"] else shaped.argmax()
             tokens.append(drawn.item())
             scored = shaped if self.flags["logprobs_mode"] == "processed_logprobs" else raw
@@ -244,20 +257,6 @@ class VllmServer:
         return self._prefixes[served, tokens]
 
 
-def _shape(raw, prompt, tokens, shaping):
-    logits, seen, penalty = raw.clone(), list({*prompt, *tokens}), shaping["repetition_penalty"]
-    logits[seen] = torch.where(raw[seen] > 0, raw[seen] / penalty, raw[seen] * penalty)
-    for token in set(tokens):
-        logits[token] -= shaping["presence_penalty"] + shaping["frequency_penalty"] * tokens.count(token)
-    logits /= shaping["temperature"] or 1
-    if (shaping["top_k"], shaping["top_p"], shaping["min_p"]) != (0, 1, 0):
-        masses, order = logits.softmax(0).sort(descending=True)
-        dropped = (masses.cumsum(0) - masses >= shaping["top_p"]) | (masses < shaping["min_p"] * masses[0])
-        dropped[shaping["top_k"] or len(dropped) :] = True
-        logits[order[dropped]] = -torch.inf
-    return logits
-
-
 class _Http(ThreadingHTTPServer):
     request_queue_size, block_on_close = 512, False
 
@@ -271,8 +270,9 @@ class _Handler(BaseHTTPRequestHandler):
         content = (reply if isinstance(reply, str) else json.dumps(reply)).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content)
+        with suppress(ConnectionError):  # the client has given up
+            self.end_headers()
+            self.wfile.write(content)
 
     do_GET = do_POST
 

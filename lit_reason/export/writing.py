@@ -1,63 +1,41 @@
 """The files of an export."""
 
-import copy
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
-from lit_reason.errors import UserError
 from lit_reason.export.settings_file import SETTINGS_FILE, settings_text
 from lit_reason.export.trained import Trained
 from lit_reason.model.policy import Policy
+from lit_reason.model.saving import naming_write_errors, on_host, save_adapter, save_merged
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """A draft that becomes `path` when the block ends well. A rename never replaces a folder that holds anything."""
-    try:
+    with naming_write_errors(path, "choose another --output"):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", suffix=".partial", dir=path.parent) as private:
             draft = Path(private, "model")
             draft.mkdir()
             yield draft
             for file in filter(Path.is_file, draft.rglob("*")):
-                file.chmod(draft.stat().st_mode & 0o666)  # safetensors lets only the owner read
                 with file.open("rb") as written:
                     os.fsync(written.fileno())
             draft.rename(path)
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UserError(f"cannot write {path} ({cause}): make room, or choose another --output") from error
 
 
 def write_merged(policy: Policy, folder: Path, dtype: torch.dtype) -> None:
-    config = copy.deepcopy(policy.source.config)
-    vars(config).pop("quantization_config", None)
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    weights = {name: weight.to(dtype).contiguous() for name, weight in policy.merged_weights()}
-    stored = skeleton.state_dict()
-    weights |= {name: buffer for name, buffer in policy.model.named_buffers() if name in stored}
-    skeleton.generation_config = GenerationConfig()
-    skeleton.save_pretrained(folder, state_dict=weights)
+    save_merged(policy, on_host(policy.merged_weights(), dtype), folder)
 
 
 def write_adapter(policy: Policy, folder: Path, dtype: torch.dtype) -> None:
-    config: Any = copy.deepcopy(policy.lora_config)
-    base = Path(policy.source.base)
-    config.base_model_name_or_path = str(base.resolve()) if base.is_dir() else policy.source.base
-    config.inference_mode = True
-    config.save_pretrained(folder)
-    weights = {f"base_model.model.{name}": weight.to(dtype) for name, weight in policy.trained_state().items()}
-    save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    save_adapter(policy, on_host(policy.trained_state().items(), dtype), folder)
 
 
 def write_settings(trained: Trained, folder: Path, adapter: bool) -> None:

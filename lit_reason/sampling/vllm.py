@@ -19,19 +19,20 @@ import torch
 
 from lit_reason.errors import CleanStop, UserError, require
 from lit_reason.model.policy import Policy
+from lit_reason.model.saving import on_host
 from lit_reason.records import Rollout
 from lit_reason.sampling.exchange import Call, TryAgain
 from lit_reason.sampling.replicas import Replicas
 from lit_reason.sampling.sampler import Request, Sampler, Sampling
 from lit_reason.sampling.vllm_control import Control, Settings, holds, none_if_missing, unload
 from lit_reason.sampling.vllm_ranks import failing_together, is_first_rank, on_first_rank
-from lit_reason.sampling.vllm_weights import Version, adapter_rank, comparable_base, digests_of, on_host, write
+from lit_reason.sampling.vllm_weights import Version, adapter_rank, comparable_base, digests_of, write
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
+_COLDEST, _HOTTEST = 0.01, 2  # vLLM silently raises a lower temperature, and refuses a higher one
 _ROUNDS = 3  # of sampling in one call, with the weights sent again in between
 # A field that is left out takes its value from the model's generation config.
 _PLAIN_SOFTMAX = {
@@ -84,8 +85,8 @@ class VllmSampler(Sampler):
             "vLLM gives no log-probs after temperature and before top-p: set --rollout.top_p=1 to train with it",
         )
         require(
-            sampling.temperature >= _LOWEST_TEMPERATURE,
-            f"--rollout.temperature must be {_LOWEST_TEMPERATURE} or more for vLLM",
+            _COLDEST <= sampling.temperature <= _HOTTEST,
+            f"--rollout.temperature must be from {_COLDEST} to {_HOTTEST} for vLLM",
         )
 
     # Weights
@@ -114,6 +115,11 @@ class VllmSampler(Sampler):
         self._settings = on_first_rank(lambda: self._each(lambda control: control.settings(rank)))
         (dtype, *others), servers = {each.dtype for each in self._settings.values()}, self._settings.values()
         require(not others, "the replicas hold their weights in different types: start them with one --dtype")
+        require(
+            rank or not any(each.splits_tied_head for each in servers),
+            "with --pipeline-parallel-size, vLLM holds this model's tied head apart and would never update it: "
+            "use --tensor-parallel-size",
+        )
         compared = self.checksums and not any(each.quantised for each in servers)
         if rank:
             weights = on_host(policy.trained_state().items(), torch.float32, first)
@@ -222,8 +228,8 @@ def _read_rollout(sent: dict[str, Any], version: Version, reply: Any) -> Rollout
     tokens, reason = choice["token_ids"], choice["finish_reason"]
     if reason == "abort" or choice["prompt_token_ids"] != sent["prompt"]:
         raise TryAgain("a reply that was aborted, or is to another prompt")
-    makers = {reply["model"]} if version.adapter else {span["version"] for span in choice["weight_versions"]}
-    if makers != {version.name}:
+    labels = {span["version"] for span in choice["weight_versions"]}
+    if labels != {version.label} or (version.adapter and reply["model"] != version.name):
         return None
     stopped = tokens[-1] in sent["stop_token_ids"]
     require(

@@ -26,24 +26,27 @@ class Settings:
     context_window: int
     shards: int
     sleeps: bool
-    max_lora_rank: int  # 0 if it takes no adapter while it runs
+    max_lora_rank: int  # 0 if it takes no whole adapter while it runs
     logprobs_mode: str
     engines: int
+    splits_tied_head: bool  # the checkpoint has a copy of its tied head, which a later pipeline stage cannot tie again
 
 
 def _read_settings(reply: Any) -> Settings:
     config = reply["vllm_config"]
-    model, parallel = config["model_config"], config["parallel_config"]
-    takes_adapters = config["lora_config"] and reply["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
+    model, parallel, lora = config["model_config"], config["parallel_config"], config["lora_config"]
+    # With --lora-target-modules it would load an adapter, and leave out the other layers.
+    takes_adapters = lora and lora["target_modules"] is None and reply["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
     return Settings(
         dtype=getattr(torch, model["dtype"].removeprefix("torch.")),
         quantised=bool(model["quantization"]),
         context_window=model["max_model_len"],
         shards=parallel["tensor_parallel_size"],
         sleeps=model["enable_sleep_mode"],
-        max_lora_rank=config["lora_config"]["max_lora_rank"] if takes_adapters else 0,
+        max_lora_rank=lora["max_lora_rank"] if takes_adapters else 0,
         logprobs_mode=model["logprobs_mode"],
         engines=parallel["data_parallel_size"],
+        splits_tied_head=model["word_embeddings_untied_by_checkpoint"] and parallel["pipeline_parallel_size"] > 1,
     )
 
 
@@ -56,7 +59,11 @@ def holds(version: Version) -> Call:
     """Whether a replica has the version. A restart clears both its adapters and its label."""
     if version.adapter:
         return Call("models", read=lambda reply: version.name in [card["id"] for card in reply["data"]], method="GET")
-    return Call("/weight_info", read=lambda reply: reply["weight_version"] == version.name, method="GET")
+    return _has_label(version)
+
+
+def _has_label(version: Version) -> Call:
+    return Call("/weight_info", read=lambda reply: reply["weight_version"] == version.label, method="GET")
 
 
 def unload(version: Version) -> Call:
@@ -108,7 +115,7 @@ class Control:
         require(
             found.max_lora_rank >= lora_rank,
             f"{self.url} takes no adapter of rank {lora_rank}: start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, "
-            "--enable-lora and a --max-lora-rank of at least that",
+            "--enable-lora, a --max-lora-rank of at least that, and no --lora-target-modules",
         )
         return found
 
@@ -118,6 +125,10 @@ class Control:
         if asleep:
             self._ask(Call("/wake_up?tags=weights"))
         if version.adapter:
+            require(
+                self._ask(_has_label(version)),
+                f"another run has replaced the weights of {self.url}, and an adapter needs the model's own: restart it",
+            )
             body = {"lora_name": version.name, "lora_path": str(version.folder), "load_inplace": True}
             self._load(Call("load_lora_adapter", body), version)
         else:
@@ -127,7 +138,7 @@ class Control:
             self._ask(
                 Call("/reset_prefix_cache?reset_running_requests=true&reset_external=true", read=_require_success)
             )
-            self._ask(Call("/update_weight_version", {"new_version": version.name}))
+            self._ask(Call("/update_weight_version", {"new_version": version.label}))
         self._compare(version)  # after the label, which a server that has just restarted would take too
         if asleep:
             self._ask(Call("/wake_up?tags=kv_cache"))

@@ -1,25 +1,22 @@
 """One version of the policy's weights, as the files that vLLM loads and the digests that it should then have."""
 
-import copy
 import hashlib
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig
 
-from lit_reason.errors import UserError
 from lit_reason.model.policy import Policy
+from lit_reason.model.saving import naming_write_errors, save_adapter, save_merged
 from lit_reason.model.shards import whole
 
 # vLLM neither renames, fuses nor pads these, and tensor parallelism splits them by column.
 _COMPARABLE = re.compile(r"\.(o_proj|down_proj)\.(base_layer\.)?weight$")
+# PEFT's other ways to start an adapter, such as PiSSA, change the base too, and vLLM refuses them.
+_PLAIN_STARTS = {"true", "false", "gaussian", "eva", "orthogonal", "mica", "lora_ga"}
 
 
 @dataclass(frozen=True)
@@ -32,13 +29,19 @@ class Version:
     def name(self) -> str:
         return self.folder.name
 
+    @property
+    def label(self) -> str:
+        """vLLM's name for its base weights. An adapter needs the ones that it started with."""
+        return "default" if self.adapter else self.name
+
 
 def adapter_rank(policy: Policy) -> int:
-    """0 where all the weights are sent. QLoRA's are, because its adapter belongs to a base that no server has."""
+    """0 where all the weights are sent. So they are if the adapter belongs to a base that no server has, as QLoRA's."""
     ours, stored = (hasattr(config, "quantization_config") for config in (policy.model.config, policy.source.config))
-    if policy.lora_config is None or (ours and not stored):
+    lora = policy.lora_config
+    if lora is None or (ours and not stored) or str(lora.init_lora_weights).lower() not in _PLAIN_STARTS:
         return 0
-    return max([policy.lora_config.r, *policy.lora_config.rank_pattern.values()])
+    return max([lora.r, *lora.rank_pattern.values()])
 
 
 def comparable_base(policy: Policy) -> Iterator[tuple[str, Tensor]]:
@@ -46,11 +49,6 @@ def comparable_base(policy: Policy) -> Iterator[tuple[str, Tensor]]:
     for name, parameter in policy.model.named_parameters():
         if _COMPARABLE.search(name):
             yield name.replace(".base_layer.", "."), whole(parameter.detach())
-
-
-def on_host(weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, keep: bool) -> dict[str, Tensor]:
-    """A rank that keeps nothing still goes through them, since sharded weights are gathered on the way."""
-    return {name: weight.to(dtype).cpu().contiguous() for name, weight in weights if keep}
 
 
 def digests_of(weights: dict[str, Tensor], shard_counts: Collection[int]) -> dict[str, set[str]]:
@@ -66,30 +64,6 @@ def _digest(weight: Tensor) -> str:
 
 
 def write(policy: Policy, weights: dict[str, Tensor], version: Version) -> None:
-    try:
+    with naming_write_errors(version.folder, "set --sampler.folder"):
         version.folder.mkdir(parents=True)
-        (_write_adapter if version.adapter else _write_model)(policy, weights, version.folder)
-        for file in version.folder.iterdir():
-            file.chmod(version.folder.stat().st_mode & 0o666)  # safetensors lets only the owner read
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UserError(f"cannot write {version.folder} ({cause}): make room, or set --sampler.folder") from error
-
-
-def _write_adapter(policy: Policy, weights: dict[str, Tensor], folder: Path) -> None:
-    config: Any = policy.lora_config
-    config.save_pretrained(folder)
-    named = {f"base_model.model.{name}": weight for name, weight in weights.items()}
-    save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-
-
-def _write_model(policy: Policy, weights: dict[str, Tensor], folder: Path) -> None:
-    """Through transformers, which gives back the checkpoint's own names to weights that it renamed or fused."""
-    config = copy.deepcopy(policy.source.config)
-    vars(config).pop("quantization_config", None)
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config)
-    stored = skeleton.state_dict()
-    buffers = {name: buffer.cpu() for name, buffer in policy.model.named_buffers() if name in stored}
-    skeleton.generation_config = GenerationConfig()
-    skeleton.save_pretrained(folder, state_dict=weights | buffers)
+        (save_adapter if version.adapter else save_merged)(policy, weights, version.folder)

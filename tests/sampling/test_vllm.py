@@ -6,6 +6,9 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from lit_reason.errors import CleanStop, UserError
 from lit_reason.rl.micro_batches import Lesson, pack
@@ -89,6 +92,25 @@ def test_tied_and_4_bit_weights_go_whole(start, connect, tmp_path, model, settin
     assert gaps(policy, sample(connect(start(folder)), policy)).max() < 1e-3
 
 
+def test_an_adapter_that_changed_its_base_goes_whole(tiny_llama, start, connect, tmp_path):
+    config = LoraConfig(r=2, target_modules=["o_proj"], init_lora_weights="olora")
+    get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_llama), config).save_pretrained(tmp_path / "olora")
+    policy = trained(tmp_path / "olora", lora=True)
+    assert gaps(policy, sample(connect(start(tiny_llama, lora=True)), policy)).max() < 1e-3
+
+
+def test_a_stored_copy_of_a_tied_head_is_refused_only_where_vllm_keeps_it_apart(start, connect, tmp_path):
+    file = save_tiny_model(tmp_path / "model", tie_word_embeddings=True) / "model.safetensors"
+    weights = {name: weight.clone() for name, weight in load_file(file).items()}
+    save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}, file, {"format": "pt"})
+    staged = start(file.parent, lora=True, pipeline_parallel_size=2)
+    full, adapted = (trained(file.parent, lora) for lora in (False, True))
+    with pytest.raises(UserError, match=r"tied head .* use --tensor-parallel-size"):
+        sample(connect(staged), full)
+    for server, policy in ((staged, adapted), (start(file.parent), full)):
+        assert gaps(policy, sample(connect(server), policy)).max() < 1e-3
+
+
 def test_the_generation_config_does_not_leak_and_seeds_decide(tiny_llama, start, connect, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     leaks = {"top_k": 1, "min_p": 0.5, "repetition_penalty": 9.0, "temperature": 0.1, "top_p": 0.1, "do_sample": True}
@@ -107,9 +129,11 @@ def test_the_generation_config_does_not_leak_and_seeds_decide(tiny_llama, start,
 
 def test_top_p_is_refused_in_training_and_has_no_logprobs_in_evaluation(tiny_llama, start, connect):
     sampler, policy, stops = connect(start(tiny_llama)), load_policy(tiny_llama), SAMPLING.stop_ids
-    for sampling, flag in ((Sampling(1, 0.9, stops), "top_p=1"), (Sampling(0.001, 1, stops), "temperature")):
+    for temperature, top_p, flag in ((1, 0.9, "top_p=1"), (0.001, 1, "temperature"), (2.1, 1, "temperature")):
         with pytest.raises(UserError, match=f"--rollout.{flag}"):
-            sampler.check_training(sampling)
+            sampler.check_training(Sampling(temperature, top_p, stops))
+    with pytest.raises(CleanStop, match=r"temperature must be in \[0, 2\]"):
+        sample(sampler, policy, Sampling(2.1, 1, stops))
     narrow = sample(sampler, policy, Sampling(1, 1e-6, stops))
     assert tokens(narrow) == tokens(sample(sampler, policy, Sampling(0, 1, stops)))
     assert all(np.isnan(rollout.logprobs).all() for group in narrow for rollout in group)
@@ -170,12 +194,28 @@ def test_a_restart_between_the_reload_and_its_label_is_caught(tiny_llama, start,
         sample(connect(server), trained(tiny_llama, lora=False))
 
 
-def test_an_adapter_is_not_put_on_the_weights_that_another_run_left(tiny_llama, start, connect):
-    server = start(tiny_llama, lora=True)
-    sample(connect(server), trained(tiny_llama, lora=False))
+def test_an_adapter_is_not_put_on_another_model(tiny_llama, start, connect, tmp_path):
+    server = start(save_tiny_model(tmp_path / "other", seed=1), lora=True)
     with pytest.raises(UserError, match="another model's: 4 of 4 checksums"):
         sample(connect(server), trained(tiny_llama, lora=True))
     assert not server.adapters
+
+
+def test_an_adapter_is_not_used_on_another_runs_weights_though_no_checksum_is_compared(tiny_llama, start, connect):
+    server, policy = start(tiny_llama, lora=True), trained(tiny_llama, lora=True)
+    sampler = connect(server, checksums=False)
+    with sampler.serving(policy):
+        sample(connect(server), trained(tiny_llama, lora=False))
+        with pytest.raises(CleanStop, match="no other run sends it weights"):
+            sampler.sample(REQUESTS, SAMPLING, lambda finished: None)
+    with pytest.raises(CleanStop, match="another run has replaced the weights"):
+        sample(sampler, policy)
+    assert not server.adapters
+
+
+def test_a_server_that_cuts_replies_short_is_named(tiny_llama, start, connect):
+    with pytest.raises(CleanStop, match=r"at 1 of . tokens.* no --override-generation-config"):
+        sample(connect(start(tiny_llama, override_max_new_tokens=1)), load_policy(tiny_llama))
 
 
 @pytest.mark.parametrize(
@@ -187,6 +227,7 @@ def test_an_adapter_is_not_put_on_the_weights_that_another_run_left(tiny_llama, 
         ({"enable_lora": False}, "--enable-lora"),
         ({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": False}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
         ({"max_lora_rank": 1}, "--max-lora-rank"),
+        ({"lora_target_modules": ["o_proj"]}, "no --lora-target-modules"),
         ({"max_model_len": 6}, "--max-model-len"),
         ({"dtype": torch.bfloat16}, "one --dtype"),
     ],
