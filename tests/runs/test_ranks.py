@@ -13,9 +13,10 @@ import torch
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 from lit_reason.analysis.evaluation import read_evaluation
-from tests.runs.two_ranks import SCENARIOS, STRATEGIES, VALIDATING, launch, run_scenario, save_large_model
+from tests.runs.two_ranks import SCENARIOS, STRATEGIES, VALIDATING, VLLM_RUNS, launch, run_scenario, save_large_model
 from tests.runs.workshop import assert_same_outcome, fit, furnish, last, outcome, save_trained_adapter
 from tests.tiny import lit_reason, read_metrics
+from tests.vllm_server import at, servers
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +29,21 @@ def config(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ranks(config):
+def vllm(config):
+    with servers() as start:
+        used = {name: start(config.parent / "model", name == "lora", enable_sleep_mode=True) for name in VLLM_RUNS}
+        deaf, forgetful = used["deaf at step 3"], used["forgetful"]
+        deaf.before = at("/collective_rpc", 3, lambda: setattr(deaf, "deaf", True))
+        forgetful.before = lambda path: path == "/v1/completions" and forgetful.restart()
+        yield used
+
+
+@pytest.fixture(scope="module")
+def ranks(config, vllm):
     fit(config, "one", *VALIDATING, trainer__max_steps=3)
     fit(config, "one then two", *VALIDATING, trainer__max_steps=1)
     save_large_model("large")
-    launch(config, find_free_network_port())
+    launch(config, find_free_network_port(), {name: server.url for name, server in vllm.items()})
     return [torch.load(f"rank-{rank}.pt") for rank in range(2)]
 
 
@@ -100,6 +111,17 @@ def test_checkpoints_move_between_world_sizes(ranks):
         shutil.copytree(source, name)
         lit_reason("fit", output=name, ckpt_path="last", trainer__max_steps=4, trainer__strategy="auto")
     assert_close_outcome("two then one", "one longer")
+
+
+def test_one_sharded_rank_sends_vllm_the_weights_and_a_failure_stops_both(ranks, vllm):
+    for name, load, count in (("lora", "/v1/load_lora_adapter", 2), ("deaf at step 3", "/collective_rpc", 3)):
+        rows = read_metrics(f"vllm {name}")
+        assert rows[0]["train/grad_norm"] > 0
+        assert [row["train/sampler_gap"] < 1e-3 for row in rows] == [True, True]
+        assert len(vllm[name].bodies(load)) == count
+    for seen in ranks:
+        assert seen["vllm"] == {"lora": (0, False), "deaf at step 3": (1, True), "forgetful": (1, True)}
+    assert [last(f"vllm {name}")["global_step"] for name in VLLM_RUNS] == [2, 2, 0]
 
 
 @contextlib.contextmanager

@@ -1,18 +1,14 @@
 """Whole runs with `--config vllm`, against a stand-in server that generates from what it was sent."""
 
 import contextlib
-import io
-import json
-import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 from tests.guesser import fit, save_guesser, save_problems
-from tests.runs.workshop import last, start_process
+from tests.runs.workshop import last
 from tests.tiny import lit_reason, read_metrics
 from tests.vllm_server import at, servers
 
@@ -80,47 +76,3 @@ def test_top_p_is_refused_before_any_weights_are_sent(model, start, capsys):
         train(model, "full", server.url, rollout__top_p=0.9)
     assert "--rollout.top_p=1" in capsys.readouterr().err
     assert not Path("run").exists()
-
-
-def _as_rank(rank, port, model, runs):
-    """With the environment that torchrun gives."""
-    ranks = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    meeting = {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    os.environ.update({name: str(value) for name, value in (ranks | meeting).items()}, GLOO_SOCKET_IFNAME="lo")
-    stops = {}
-    for output, (kind, url) in runs.items():
-        with contextlib.redirect_stderr(io.StringIO()) as said:
-            try:
-                train(model, kind, url, output, "--config=fsdp")
-            except SystemExit as stopped:
-                stops[output] = stopped.code, said.getvalue().splitlines()[-1]
-    Path(f"rank-{rank}.json").write_text(json.dumps(stops))
-
-
-def test_one_of_two_sharded_ranks_sends_the_weights_and_a_failure_stops_both(model, start):
-    kinds = {"full": "full", "lora": "lora", "deaf": "full", "forgetful": "full"}
-    used = {name: start(model, kind == "lora", enable_sleep_mode=True) for name, kind in kinds.items()}
-    deaf, forgetful = used["deaf"], used["forgetful"]
-    deaf.before = at("/collective_rpc", 2, lambda: setattr(deaf, "deaf", True))
-    forgetful.before = lambda path: path == "/v1/completions" and forgetful.restart()  # only one rank samples
-    runs, port = {name: (kind, used[name].url) for name, kind in kinds.items()}, find_free_network_port()
-    ranks = [start_process(_as_rank, rank, port, model, runs) for rank in range(2)]
-    try:
-        for process in ranks:
-            process.join(300)
-            assert process.exitcode == 0
-    finally:
-        for process in ranks:
-            process.kill()
-    for kind in KINDS:
-        rows = read_metrics(kind)
-        assert rows[0]["train/grad_norm"] > 0
-        assert [row["train/sampler_gap"] < 1e-3 for row in rows] == [True, True]
-        assert len(used[kind].bodies(LOADS[kind])) == 2
-    for rank in range(2):
-        stops = json.loads(Path(f"rank-{rank}.json").read_text())
-        assert {name: (status, "stale" in said) for name, (status, said) in stops.items()} == {
-            "deaf": (1, True),
-            "forgetful": (1, True),
-        }
-    assert (last("deaf")["global_step"], last("forgetful")["global_step"]) == (1, 0)

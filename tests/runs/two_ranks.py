@@ -2,10 +2,11 @@
 
 import ctypes
 import gc
+import io
 import os
 import signal
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from unittest import mock
 
 import psutil
@@ -37,6 +38,11 @@ SCENARIOS = {
     "qlora": ["--config=qlora", "--trainer.max_steps=2", "--loss.kl=0.5"],
     "bf16": _BF16,
     "bf16 qlora": ["--config=qlora", *_BF16],
+}
+VLLM_RUNS = {
+    "lora": ["--config=lora"],
+    "deaf at step 3": ["--trainer.max_steps=3"],
+    "forgetful": ["--data.prompts_per_step=1"],  # so that only one rank samples
 }
 VALIDATING = ["--trainer.val_check_interval=1", "--loss.kl=0.5"]
 
@@ -105,8 +111,8 @@ def _peak_while_loading(name):
     return (max(sizes) - sizes[0]) / sum(4 * weight.numel() for weight in policy.parameters())
 
 
-def launch(config, port):
-    ranks = [start_process(_as_rank, config, rank, port) for rank in range(2)]
+def launch(config, port, vllm_urls):
+    ranks = [start_process(_as_rank, config, rank, port, vllm_urls) for rank in range(2)]
     try:
         for process in ranks:
             process.join(600)
@@ -116,7 +122,7 @@ def launch(config, port):
             process.kill()
 
 
-def _as_rank(config, rank, port):
+def _as_rank(config, rank, port, vllm_urls):
     """With the environment that torchrun gives."""
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     meeting = {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
@@ -131,7 +137,19 @@ def _as_rank(config, rank, port):
     fit(config, "one then two", "--config=fsdp", ckpt_path="last", trainer__max_steps=3)
     lit_reason("validate", "--config=fsdp", ckpt_path="one/checkpoints/last.ckpt", output="validated")
     seen["loading"] = {name: _peak_while_loading(name) for name in ("large", "large-adapter")}
+    seen["vllm"] = {name: _fit_with_vllm(config, name, url) for name, url in vllm_urls.items()}
     torch.save(seen, f"rank-{rank}.pt")
+
+
+def _fit_with_vllm(config, name, url):
+    """The exit status, and whether the last message calls the weights stale."""
+    sampler = ["--config=vllm", f"--sampler.urls={url}", "--sampler.folder=handed", "--sampler.patience=0.2"]
+    with redirect_stderr(io.StringIO()) as said:
+        try:
+            fit(config, f"vllm {name}", "--config=fsdp", "--data.val=null", *sampler, *VLLM_RUNS[name])
+        except SystemExit as stopped:
+            return stopped.code, "stale" in said.getvalue().splitlines()[-1]
+    return 0, False
 
 
 def _break_and_resume(config, rank, strategy):
