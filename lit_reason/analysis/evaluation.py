@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from lit_reason.errors import UserError, require
 from lit_reason.records import EvalSample
-from lit_reason.storage.files import replacing
+from lit_reason.storage.files import replace_file, require_version
 
 FORMAT_VERSION = 1
 SETTINGS_FILE = "settings.json"
@@ -153,7 +153,7 @@ def read_settings(folder: Path) -> EvalSettings:
     try:
         stored = json.loads(path.read_bytes())
         version = stored["version"]
-        require(version == FORMAT_VERSION, f"{path} has format {version}, not {FORMAT_VERSION}: upgrade lit-reason")
+        require_version(path, version, FORMAT_VERSION)
         settings = _checked(EvalSettings, {"grader": EvalSettings.grader} | stored)
         if not settings.sets or min(settings.samples, *settings.sets.values()) < 1:
             raise ValueError("nothing was evaluated")
@@ -166,11 +166,6 @@ def describe_changes(old: EvalSettings, new: EvalSettings) -> dict[str, str]:
     """`name: old -> new` for each setting that differs, by name."""
     before, after = asdict(old), asdict(new)
     return {name: f"{name}: {before[name]} -> {after[name]}" for name in before if before[name] != after[name]}
-
-
-def replace_file(path: Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
 
 
 def _read_folder(folder: Path) -> Evaluation:

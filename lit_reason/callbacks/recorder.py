@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lit_reason.callbacks.reporting import StepWatcher
 from lit_reason.records import StepReport
+from lit_reason.storage.files import replace_file
 from lit_reason.storage.run_folder import RunFolder
 
 _GROUPS_SHOWN = 2
@@ -20,7 +21,7 @@ class StepRecorder(StepWatcher):
     def watch(self, trainer: Trainer, report: StepReport) -> dict[str, float]:
         if trainer.is_global_zero and report.kept:
             lines = "".join(json.dumps(row) + "\n" for row in sample_rollouts(report))
-            self.run.write(self.run.rollouts(trainer.global_step), lines)
+            replace_file(self.run.rollouts(trainer.global_step), lines)
         return report.metrics | _outcomes(report)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:

@@ -17,6 +17,7 @@ from lit_reason.predict.folder import open_folder, open_journal, write_predictio
 from lit_reason.predict.input_rows import InputRows
 from lit_reason.predict.reporting import input_warnings, showing_progress, summary_text
 from lit_reason.predict.solver import Solver
+from lit_reason.storage.files import replace_file
 from lit_reason.terminal import one_line, printable
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class PredictCLI(ReasoningCLI):
 
     def predict(self, rows: InputRows) -> dict[str, Any]:
         module, protocol = self.model, self.datamodule.protocol
-        self.run.write(self.run.config, self._config_text(self.run))
+        replace_file(self.run.config, self._config_text(self.run))
         log.info(f"Run folder: {self.run.path}")
         log.info(f"{counted(len(rows.questions.texts), 'row')}, N = {protocol.problems_per_prompt}")
         seed, shown = self.datamodule.seed, self.trainer.progress_bar_callback is not None

@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 
 from lit_reason.callbacks.wandb_tables import WandbTables, log_curve
 from lit_reason.errors import UserError
+from lit_reason.storage.files import replace_file
 from lit_reason.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ def _lasting_id(run: RunFolder, given: str | None) -> str:
     """An id from a sweep agent or the user is kept in the folder, so that a resume by hand finds it too."""
     kept = run.path / "wandb" / "id"
     if given:
-        run.write(kept, given)
+        replace_file(kept, given)
     return kept.read_text("utf-8").strip() if kept.is_file() else run.id
 
 

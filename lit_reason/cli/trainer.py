@@ -41,6 +41,7 @@ from lit_reason.rl.rewards import Reward
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.sampling.sampler import Sampler
 from lit_reason.settings import EvalProtocol, OptimSettings, PolicySettings, RolloutSettings
+from lit_reason.storage.files import replace_file
 from lit_reason.storage.metrics_file import MetricsFile
 from lit_reason.storage.run_folder import RunFolder
 from lit_reason.strategies import CheckpointFile
@@ -200,7 +201,7 @@ class ReasoningCLI(LightningCLI):
             self.run.rewind(kept_step)
         self.checkpoint_file.config = self._config_text(self.run)
         self.run.mark(self.command, finished=False)
-        self.run.write(self.run.config, self.checkpoint_file.config)
+        replace_file(self.run.config, self.checkpoint_file.config)
         log.info(f"Run folder: {self.run.path}")
         if self.start and self.stage == "fit":
             done = self.start.step >= self.trainer.max_steps

@@ -10,8 +10,8 @@ from lit_reason.data.cells import Unusable
 from lit_reason.data.columns import Columns
 from lit_reason.data.json_text import json_text
 from lit_reason.data.layout import Layout
-from lit_reason.data.rows import Row, Skipped
-from lit_reason.data.sources import SAMPLE_ROWS, open_rows
+from lit_reason.data.rows import SAMPLE_ROWS, Row, Skipped
+from lit_reason.data.sources import open_rows
 from lit_reason.errors import UserError, require
 
 _NOBODY = frozenset(["", "-", "?", "\\n", "n/a", "#n/a", "na", "<na>", "nan", "none", "null", "unknown"])

@@ -11,12 +11,11 @@ from lit_reason.data import choices
 from lit_reason.data.cells import Unusable, gold_of, question_of, restore_commands, text_of
 from lit_reason.data.columns import Column, Columns
 from lit_reason.data.names import CHOICES
-from lit_reason.data.rows import Row
+from lit_reason.data.rows import SAMPLE_ROWS, Row
 from lit_reason.data.tables import read_rows
 from lit_reason.errors import UserError, require
 from lit_reason.records import Problem
 
-_SAMPLE_ROWS = 1000
 # The first name that a file has is taken.
 _NAMES = {
     "gold": "gold gold_answer ground_truth reward_model.ground_truth expected_answer reference target gt answer",
@@ -36,7 +35,7 @@ class SavedResponse:
 def read_responses(source: Path, part: str | None, named: dict[str, str | None]) -> Iterator[SavedResponse]:
     """Every row, in order. `named` maps `gold`, `response` and `question` to the column that the user asked for."""
     rows = read_rows(source, part, [name for name in named.values() if name])
-    first = list(itertools.islice(rows, _SAMPLE_ROWS))
+    first = list(itertools.islice(rows, SAMPLE_ROWS))
     require(first, f"{source} has no rows: give a table with the columns gold and response")
     columns = Columns([row for _, row in first])
     gold, response, question = (_column(columns, role, named[role], source) for role in _NAMES)

@@ -9,6 +9,7 @@ MAX_DOCUMENT_BYTES = 2**30  # JSON documents and unpacked workbooks, which are p
 MAX_ROW_CHARACTERS = 2**24
 MAX_COLUMNS = 16_384
 MAX_NESTING = 100
+SAMPLE_ROWS = 1000  # columns are chosen from these
 
 Row = dict[str, Any]
 

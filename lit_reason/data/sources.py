@@ -17,13 +17,12 @@ from lit_reason.data.cells import Unusable
 from lit_reason.data.doubts import Doubts
 from lit_reason.data.hub import read_dataset
 from lit_reason.data.layout import Layout
-from lit_reason.data.rows import Skipped, Table
+from lit_reason.data.rows import SAMPLE_ROWS, Skipped, Table
 from lit_reason.data.tables import SUFFIXES, open_table
 from lit_reason.errors import UserError, require
 from lit_reason.records import Problem
 from lit_reason.terminal import one_line
 
-SAMPLE_ROWS = 1000
 _SPLIT = re.compile(r"train|test|validation|valid|val|dev")
 
 

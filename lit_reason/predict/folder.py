@@ -9,10 +9,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lit_reason.errors import UserError, require
+from lit_reason.errors import UserError
 from lit_reason.predict.input_rows import InputRows
 from lit_reason.predict.journal import Journal
-from lit_reason.storage.files import replacing
+from lit_reason.storage.files import replace_file, replacing, require_version
 from lit_reason.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def open_folder(output: Path, settings: dict[str, Any]) -> RunFolder:
     for reason in passed_over:
         log.warning(f"{reason}, so this prediction starts afresh.")
     folder.mark(COMMAND, finished=False)
-    folder.write(_file(folder, "settings.json"), text)
+    replace_file(_file(folder, "settings.json"), text)
     return folder
 
 
@@ -52,7 +52,7 @@ def _changes(folder: RunFolder, settings: dict[str, Any]) -> list[str]:
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"{path} is missing or damaged: restore it, or choose another --output") from error
     version = stored.get("version")
-    require(version == FORMAT_VERSION, f"{path} has format {version}, not {FORMAT_VERSION}: upgrade lit-reason")
+    require_version(path, version, FORMAT_VERSION)
     return [name for name in stored | settings if stored.get(name) != settings.get(name)]
 
 
@@ -77,7 +77,7 @@ def write_predictions(folder: RunFolder, rows: InputRows, journal: Journal) -> d
             file.write(line.encode())
     summary = {"version": FORMAT_VERSION, "rows": count, "answered": errors.pop(None, 0), "errors": dict(errors)}
     summary |= asdict(journal.spent) | {"renamed_columns": rows.renamed}
-    folder.write(_file(folder, "summary.json"), json.dumps(summary, indent=2) + "\n")
+    replace_file(_file(folder, "summary.json"), json.dumps(summary, indent=2) + "\n")
     return summary
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lit_reason.errors import UserError, require
-from lit_reason.storage.files import replacing
+from lit_reason.storage.files import replacing, require_version
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "lit_reason_format"
@@ -33,5 +33,5 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         ) from error
     version = checkpoint.get(_VERSION_KEY) if isinstance(checkpoint, dict) else None
     require(version is not None, f"{path} was not written by lit-reason: give a model's folder to --policy.name")
-    require(version == FORMAT_VERSION, f"{path} has format {version}, not {FORMAT_VERSION}: upgrade lit-reason")
+    require_version(path, version, FORMAT_VERSION)
     return checkpoint

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""What all stored files share: each is written whole or not at all, and has a version."""
 
 import os
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from lit_reason.errors import UserError
+from lit_reason.errors import UserError, require
 
 
 @contextmanager
@@ -27,3 +27,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise UserError(
             f"cannot write {path} ({error.strerror}); the earlier one is untouched: make room, or change --output"
         ) from error
+
+
+def replace_file(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def require_version(path: Path, found: object, known: int) -> None:
+    require(found == known, f"{path} has format {found}, not {known}: upgrade lit-reason")

@@ -9,6 +9,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lit_reason.errors import UserError
+from lit_reason.storage.files import replace_file
 from lit_reason.storage.run_folder import RunFolder
 
 
@@ -59,5 +60,5 @@ class MetricsFile(Logger):
         writer = csv.DictWriter(text, ["step", *names], lineterminator="\n")
         writer.writeheader()
         writer.writerows(row for _, row in sorted(self._rows.items()))
-        self.run.write(self.run.metrics, text.getvalue())
+        replace_file(self.run.metrics, text.getvalue())
         self._unsaved = False

@@ -11,8 +11,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lit_reason.errors import UserError, require
-from lit_reason.storage.files import replacing
+from lit_reason.errors import UserError
+from lit_reason.storage.files import replace_file, require_version
 
 FORMAT_VERSION = 1
 
@@ -47,10 +47,6 @@ class RunFolder:
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"step-{step:06d}.jsonl"
 
-    def write(self, path: Path, text: str) -> None:
-        with replacing(path) as file:
-            file.write(text.encode(errors="backslashreplace"))
-
     def status(self) -> dict[str, Any]:
         """What `run.json` says; nothing if there is no run here."""
         path = self.path / "run.json"
@@ -61,12 +57,12 @@ class RunFolder:
         except (ValueError, TypeError) as error:
             raise UserError(f"{path} is damaged: restore it, or choose another --output") from error
         version = status.get("version")
-        require(version == FORMAT_VERSION, f"{path} has format {version}, not {FORMAT_VERSION}: upgrade lit-reason")
+        require_version(path, version, FORMAT_VERSION)
         return status
 
     def mark(self, command: str, finished: bool) -> None:
         status = {"version": FORMAT_VERSION, "id": self.id, "command": command, "finished": finished}
-        self.write(self.path / "run.json", json.dumps(status, indent=2) + "\n")
+        replace_file(self.path / "run.json", json.dumps(status, indent=2) + "\n")
 
     def candidates(self) -> Iterator["RunFolder"]:
         """This folder, and then its numbered neighbours."""

@@ -5,6 +5,7 @@ import pytest
 
 from lit_reason.cli.resuming import FolderChoice
 from lit_reason.errors import UserError
+from lit_reason.storage.files import replace_file
 from lit_reason.storage.run_folder import RunFolder
 
 
@@ -72,10 +73,10 @@ def test_a_living_runs_folder_is_not_shared(run):
 
 def test_rewinding_removes_only_later_steps_and_drafts(run):
     for step in (2, 3):
-        run.write(run.rollouts(step), "")
+        replace_file(run.rollouts(step), "")
         run.evaluation(step).mkdir(parents=True)
     for name in ("last.ckpt", "best.ckpt.partial"):
-        run.write(run.path / "checkpoints" / name, "")
+        replace_file(run.path / "checkpoints" / name, "")
     run.rewind(2)
     assert {path.name for path in run.path.glob("*/*")} == {"step-000002", "step-000002.jsonl", "last.ckpt"}
 
