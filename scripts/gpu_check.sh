@@ -42,7 +42,7 @@ fi
 
 # A failed test does not stop the benchmark: the machine may not be lent again.
 status=0
-timeout "$test_seconds" "$python" -m pytest -q tests/sampling tests/model/test_logprobs.py 2>&1 |
+timeout "$test_seconds" "$python" -m pytest -q tests/sampling/test_{builtin,drawing}.py tests/model/test_{logprobs,lora,attention}.py 2>&1 |
     tee "$out/tests.log" || status=1
 "$python" scripts/benchmark.py --workloads gpu --output "$out/benchmark.json" \
     --seconds $((all_seconds - SECONDS)) "$@" 2>&1 | tee "$out/benchmark.log" || status=1

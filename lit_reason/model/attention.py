@@ -17,6 +17,7 @@ from lit_reason.records import MicroBatch
 IMPLEMENTATION = "lit_reason"
 SERVED_MODEL_TYPES = ("llama", "mistral", "olmo2", "qwen2", "qwen3")
 _MAX_MASK_ENTRIES = 1 << 20
+_CPU_KEY_BLOCK = 512  # the CPU's causal kernel skips only whole blocks of keys
 
 # (layer, query, key, value, scale) -> output. Tensors are [batch, heads, tokens, width].
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -41,7 +42,8 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
     before = total - own
     if value.dtype == torch.float32 and not value.is_cpu:  # there, shared KV heads would take the quadratic kernel
         key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
-    if own < before and own * total <= _MAX_MASK_ENTRIES:
+    mask_is_cheaper = own < before or (before and value.is_cpu and total <= _CPU_KEY_BLOCK)
+    if mask_is_cheaper and own * total <= _MAX_MASK_ENTRIES:
         mask = torch.ones(own, total, dtype=torch.bool, device=query.device).tril(before)
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
     # Blank queries for the earlier tokens make the square case, whose kernels need no mask in memory.

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationCon
 
 from lit_reason.errors import UserError, require
 from lit_reason.model.attention import IMPLEMENTATION, why_not_served
+from lit_reason.model.lora import fuse_adapters
 from lit_reason.model.source import ModelSource
 from lit_reason.settings import PolicySettings
 
@@ -69,6 +70,7 @@ def add_adapters(model: PreTrainedModel, source: ModelSource, settings: PolicySe
         not any(isinstance(end, LoraLayer) for end in (model.get_input_embeddings(), model.get_output_embeddings())),
         "LoRA on the embeddings or the head is not supported: target the inner layers, or merge the adapter first",
     )
+    fuse_adapters(model)
     return adapted
 
 
