@@ -7,4 +7,4 @@ ruff check .
 ruff format --check --quiet .
 mypy
 # The tests' models are too small to gain from threads, and spinning ones slow the tests that start several ranks.
-OMP_NUM_THREADS=1 pytest "$@"
+OMP_NUM_THREADS=1 pytest --numprocesses=2 --dist=loadfile "$@"

@@ -25,7 +25,7 @@ from lit_reason.sampling.exchange import Call, TryAgain
 from lit_reason.sampling.replicas import Replicas
 from lit_reason.sampling.sampler import Request, Sampler, Sampling
 from lit_reason.sampling.vllm_control import Control, Settings, holds, none_if_missing, unload
-from lit_reason.sampling.vllm_ranks import failing_together, is_first_rank, on_first_rank
+from lit_reason.sampling.vllm_ranks import is_first_rank, on_first_rank
 from lit_reason.sampling.vllm_weights import Version, adapter_rank, comparable_base, digests_of, write
 
 log = logging.getLogger(__name__)
@@ -170,7 +170,7 @@ class VllmSampler(Sampler):
     ) -> list[list[Rollout]]:
         """A request for each rollout, so that each has its own seed. The prefix cache shares a group's prompt."""
         assert self._version, "sample() is called inside serving()"
-        with self._saving_on_failure(), failing_together():
+        with self._saving_on_failure():
             needed = max((len(request.prompt_tokens) + request.limit for request in requests), default=0)
             for url, settings in self._settings.items():
                 require(

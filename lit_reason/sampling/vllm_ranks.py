@@ -1,7 +1,6 @@
-"""Several trainer ranks at one server: the first sends the weights, and a failure on any is a failure on all."""
+"""Several trainer ranks at one server: the first sends the weights, and its failure is a failure on all."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import distributed
@@ -15,27 +14,17 @@ def is_first_rank() -> bool:
     return not distributed.is_initialized() or distributed.get_rank() == 0
 
 
-@contextmanager
-def failing_together() -> Iterator[None]:
-    """All ranks leave the block together, and with the same UserError if any has one."""
-    message = None
-    try:
-        yield
-    except UserError as error:
-        message = str(error)
-        raise
-    finally:
-        if distributed.is_initialized():
-            messages: list[Any] = [None] * distributed.get_world_size()
-            distributed.all_gather_object(messages, message)
-            if first := next(filter(None, messages), None):
-                raise UserError(first)
-
-
 def on_first_rank(work: Callable[[], Result]) -> Result:
-    """Every rank gets the result."""
-    with failing_together():
-        results: list[Any] = [work() if is_first_rank() else None]
-    if distributed.is_initialized():
-        distributed.broadcast_object_list(results, 0)
-    return results[0]
+    """Every rank gets the result, or the same UserError."""
+    if not distributed.is_initialized():
+        return work()
+    outcome: list[Any] = [None, None]
+    if is_first_rank():
+        try:
+            outcome[0] = work()
+        except UserError as error:
+            outcome[1] = str(error)
+    distributed.broadcast_object_list(outcome, 0)
+    if outcome[1] is not None:
+        raise UserError(outcome[1])
+    return outcome[0]

@@ -75,7 +75,7 @@ _A = Workload(
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     prompts=4,
     budget=256,
-    flags=_stored_activations(1024),
+    flags=_stored_activations(1200),  # a prompt and four rollouts
     trl=TrlSettings(micro_batch=2),  # more only adds padding, and at these lengths continuous batching is slower
     problems_per_prompt=1,
     problems=None,

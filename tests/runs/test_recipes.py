@@ -10,7 +10,7 @@ from lit_reason.data.tables import open_table
 from tests.guesser import fit, save_guesser, save_problems
 from tests.tiny import lit_reason, read_metrics
 
-METHODS = ["bcr", "deepcompress", "combined", "grpo", "dapo"]
+METHODS = ["bcr", "deepcompress", "combined", "grpo", "dapo", "recommended"]
 PROMISED = [
     *(f"train/{name}" for name in ("accuracy", "tokens_per_problem", "completion_tokens", "entropy", "truncated")),
     *("budget/tokens", "pass_ratio/ema", "time/step", "train/sampler_gap"),

@@ -1,0 +1,86 @@
+"""What a finished run measured, and intervals over seeds."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy import stats
+
+from lit_reason.analysis.evaluation import read_evaluation
+from lit_reason.analysis.intervals import Estimate
+from lit_reason.analysis.runs import read_metrics
+from lit_reason.analysis.scaling import read_curve
+from lit_reason.analysis.scores import Scores, score
+from lit_reason.storage.run_folder import RunFolder
+from studying.arms import ARMS
+from studying.folder import Study
+
+PARTS = 10  # a training curve is the means of this many parts, of equal tokens
+
+
+@dataclass(frozen=True)
+class Result:
+    """One arm on one seed."""
+
+    folder: Path
+
+    @functools.cached_property
+    def scores(self) -> Scores:
+        return score(read_evaluation(self.folder / "validate"))
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.scores.accuracy.mean())
+
+    @property
+    def tokens(self) -> float:
+        return float(self.scores.tokens.mean())
+
+    def tokens_at(self, levels: Sequence[int]) -> float:
+        return float(self.scores.tokens[np.isin(self.scores.difficulty, levels)].mean())
+
+    @functools.cached_property
+    def by_size(self) -> dict[int, Scores]:
+        """By N; empty unless `scale` has finished."""
+        finished = RunFolder(self.folder / "scale").status().get("finished")
+        curve = read_curve(self.folder / "scale") if finished else []
+        return dict(sorted((point.problems_per_prompt, point.scores) for point in curve))
+
+    def curve(self, column: str) -> np.ndarray:
+        """[PARTS] a training metric. Arms take different numbers of steps, so each step counts by its tokens."""
+        metrics = read_metrics(self.folder / "fit" / "metrics.csv")
+        tokens = np.array([metrics["train/completion_tokens"][step] for step in metrics[column]])
+        return part_means(np.array(list(metrics[column].values())), tokens, PARTS)
+
+
+Results = dict[str, dict[int, Result]]  # by arm and seed
+Measure = Callable[[Result], float]
+
+
+def read_results(study: Study) -> Results:
+    """In the order of ARMS."""
+    order = [each.name for arm in ARMS.values() for each in (arm, *arm.trials())]
+    results: Results = {}
+    for arm, seed in sorted((order.index(arm), seed) for arm, seed in study.evaluated() if arm in order):
+        results.setdefault(order[arm], {})[seed] = Result(study.run(order[arm], seed))
+    return results
+
+
+def part_means(values: np.ndarray, weights: np.ndarray, parts: int) -> np.ndarray:
+    edges, sums = np.cumsum([0, *weights]), np.cumsum([0, *(values * weights)])
+    return np.diff(np.interp(np.linspace(0, edges[-1], parts + 1), edges, sums)) * parts / edges[-1]
+
+
+def over_seeds(values: Sequence[float]) -> Estimate:
+    """The mean, with Student's 95% interval. One seed says nothing of the spread."""
+    mean = float(np.mean(values))
+    reach = float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)) if len(values) > 1 else math.inf
+    return Estimate(mean, mean - reach, mean + reach)
+
+
+def in_words(estimate: Estimate, style: str) -> str:
+    interval = f" ({estimate.low:{style}} to {estimate.high:{style}})" if math.isfinite(estimate.low) else ""
+    return f"{estimate.value:{style}}{interval}"

@@ -1,0 +1,66 @@
+"""Writes `summary.csv`, `results.md` and the plots from every finished run of a study."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from statistics import fmean
+
+from lit_reason.analysis.verdict import DEFAULT_MARGIN, Outcome
+from studying.arms import ARMS, BASE
+from studying.claims import claim_rows
+from studying.commands import compare_with_base
+from studying.folder import Study
+from studying.measures import Results, in_words, over_seeds, read_results
+from studying.plots import draw_plots
+
+
+def summarise(study: Study) -> str:
+    results = read_results(study)
+    rows = (
+        f"{arm},{seed},{run.accuracy:.4f},{run.tokens:.3f}\n" for arm in results for seed, run in results[arm].items()
+    )
+    (study.folder / "summary.csv").write_text("recipe,seed,accuracy,tokens_per_problem\n" + "".join(rows))
+    if study.split == "tune":
+        text = _table(["Arm", "Flag", "Trials: accuracy at tokens", "Best"], _tuning_rows(results))
+    else:
+        draw_plots(results, study.folder)
+        header = ["Arm", "Accuracy, %", "Tokens a problem", "Against base", "Seeds on which `compare` shows a saving"]
+        claims = _table(["Claim", "Check", "Wanted", "Found", "Verdict"], claim_rows(results))
+        text = f"{_table(header, _arm_rows(study, results))}\n\n{claims}"
+    (study.folder / "results.md").write_text(text + "\n")
+    return text
+
+
+def best_trial(trials: Mapping[float, tuple[float, float]]) -> float:
+    """Given (accuracy, tokens) for each: the fewest tokens among those within the margin of the most accurate."""
+    floor = max(accuracy for accuracy, _ in trials.values()) - DEFAULT_MARGIN
+    return min((tokens, value) for value, (accuracy, tokens) in trials.items() if accuracy >= floor)[1]
+
+
+def _arm_rows(study: Study, results: Results) -> Iterator[list[str]]:
+    for arm, runs in results.items():
+        accuracy = over_seeds([100 * run.accuracy for run in runs.values()])
+        tokens = over_seeds([run.tokens for run in runs.values()])
+        against_base = ["", ""]
+        if arm != BASE and (seeds := sorted(runs.keys() & results[BASE].keys())):
+            change = fmean(runs[seed].tokens / results[BASE][seed].tokens for seed in seeds) - 1
+            shown = sum(compare_with_base(study, arm, seed) is Outcome.SHOWN for seed in seeds)
+            against_base = [f"{change:+.0%}", f"{shown} of {len(seeds)}"]
+        yield [f"`{arm}`", in_words(accuracy, ".1f"), in_words(tokens, ".1f"), *against_base]
+
+
+def _tuning_rows(results: Results) -> Iterator[list[str]]:
+    for arm in ARMS.values():
+        trials = {
+            trial.knob.chosen: (
+                fmean(run.accuracy for run in runs.values()),
+                fmean(run.tokens for run in runs.values()),
+            )
+            for trial in arm.trials()
+            if trial.knob and (runs := results.get(trial.name))
+        }
+        if arm.knob and trials:
+            cells = (f"{value:g}: {accuracy:.1%} at {tokens:.1f}" for value, (accuracy, tokens) in trials.items())
+            yield [f"`{arm.name}`", f"`{arm.knob.flag}`", "; ".join(cells), f"{best_trial(trials):g}"]
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
