@@ -2,7 +2,7 @@
 
     python scripts/study.py --seeds=0,1,2 --output=runs/study
     python scripts/study.py --seeds=0 --recipes=bcr,deepcompress --output=runs/study
-    python scripts/study.py --seeds=100 --tune --output=runs/tuning
+    python scripts/study.py --seeds=100,101 --tune --output=runs/tuning
 
 The same command goes on after an interruption, and more seeds or recipes may be added to a folder later.
 """

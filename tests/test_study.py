@@ -60,6 +60,7 @@ def test_statistics_worked_by_hand():
     assert (estimate.low, estimate.value, estimate.high) == pytest.approx((2 - 2.4841, 2, 2 + 2.4841), abs=1e-3)
     assert part_means(np.array([1.0, 5.0]), np.array([3, 1]), parts=2).tolist() == [1, 3]
     assert best_trial({1: (0.90, 30), 2: (0.89, 25), 3: (0.87, 10)}) == 2
+    assert best_trial({1: (0.89, 19.01), 2: (0.90, 19.04)}) == 2
 
 
 def test_a_claim_holds_only_if_its_whole_interval_does():

@@ -56,19 +56,19 @@ def _alpha(chosen: float) -> Knob:
 # Every step has 18 problems. Few of the starting model's rollouts reach 128 tokens.
 _ALONE = ("--data.prompts_per_step=18", "--budget.tokens=128")
 _THREES = ("--data.prompts_per_step=6",)
-_DEEPCOMPRESS = Arm("deepcompress", "deepcompress", _ALONE, _alpha(4))
+_DEEPCOMPRESS = Arm("deepcompress", "deepcompress", _ALONE, _alpha(1))
 
 _ARMS = (
     Arm(BASE, scaled=True),
-    Arm("grpo", "grpo", _ALONE, _lr(0.001)),
+    Arm("grpo", "grpo", _ALONE, _lr(0.002)),
     Arm("dapo", "dapo", _ALONE, _lr(0.001)),
     Arm("hard_cap", "grpo", _ALONE, Knob("budget.tokens", (25, 30, 35), 30)),
-    Arm("length_penalty", "grpo", _ALONE, Knob("reward.length_penalty", (0.25, 1, 4), 1)),
-    Arm("fixed_penalty", "deepcompress", (*_ALONE, "--reward.beta=1"), _alpha(1)),
-    Arm("fixed_bonus", "deepcompress", (*_ALONE, "--reward.beta=-1"), _alpha(1)),
-    Arm("bcr", "bcr", _THREES, Knob("budget.tokens", (75, 90, 105), 90), scaled=True),
+    Arm("length_penalty", "grpo", _ALONE, Knob("reward.length_penalty", (0.25, 1, 4), 4)),
+    Arm("fixed_penalty", "deepcompress", (*_ALONE, "--reward.beta=1"), _alpha(4)),
+    Arm("fixed_bonus", "deepcompress", (*_ALONE, "--reward.beta=-1"), _alpha(0.2)),
+    Arm("bcr", "bcr", _THREES, Knob("budget.tokens", (75, 90, 105), 75), scaled=True),
     _DEEPCOMPRESS,
-    Arm("combined", "combined", (*_THREES, "--budget.tokens=90"), _alpha(1)),
+    Arm("combined", "combined", (*_THREES, "--budget.tokens=90"), _alpha(4)),
     Arm("bcr_guarded", "bcr", (*_THREES, "--budget.tokens=auto", "--budget.tighten=true"), _lr(0.001)),
     Arm("no_correct_only", "deepcompress", (*_DEEPCOMPRESS.flags, "--reward.correct_only=false")),
     Arm("no_ema", "deepcompress", (*_DEEPCOMPRESS.flags, "--pass_ratio.decay=0")),

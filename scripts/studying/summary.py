@@ -32,7 +32,8 @@ def summarise(study: Study) -> str:
 def best_trial(trials: Mapping[float, tuple[float, float]]) -> float:
     """Given (accuracy, tokens) for each: the fewest tokens among those within the margin of the most accurate."""
     floor = max(accuracy for accuracy, _ in trials.values()) - DEFAULT_MARGIN
-    return min((tokens, value) for value, (accuracy, tokens) in trials.items() if accuracy >= floor)[1]
+    near = {value: (round(tokens, 1), -accuracy) for value, (accuracy, tokens) in trials.items() if accuracy >= floor}
+    return min(near, key=near.__getitem__)
 
 
 def _arm_rows(study: Study, results: Results) -> Iterator[list[str]]:
