@@ -3,17 +3,15 @@
 from pathlib import Path
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from studying.arms import ARMS, BASE
+from studying.arms import ARMS
 from studying.measures import PARTS, Results
 
-_PALETTE = [*map(colormaps["tab10"], (0, 1, 2, 4, 5, 6, 8, 9)), "navy", "darkslategrey", "tan", "lightsteelblue"]
-_COLOURS = {BASE: "black", "recommended": "crimson"}
-_COLOURS |= dict(zip((name for name in ARMS if name not in _COLOURS), _PALETTE, strict=True))
-_MARKERS = dict(zip(ARMS, "XosDv^<Pp>hd8*", strict=False))
+_PALETTE = "black C0 C1 C2 C4 C5 C6 C8 C9 navy darkslategrey tan lightsteelblue crimson"
+_COLOURS = dict(zip(ARMS, _PALETTE.split(), strict=True))
+_MARKERS = dict(zip(ARMS, "XosDv^<Pp>hd8*", strict=True))
 _FAMILIES = {
     "on GRPO": ("grpo", "hard_cap", "length_penalty", "bcr", "bcr_guarded", "recommended"),
     "on DAPO": ("dapo", "fixed_penalty", "fixed_bonus", "deepcompress", "combined"),
