@@ -65,7 +65,7 @@ def test_statistics_worked_by_hand():
 
 def test_a_claim_holds_only_if_its_whole_interval_does():
     def runs(*pairs):
-        return {seed: SimpleNamespace(accuracy=a, tokens=t) for seed, (a, t) in enumerate(pairs)}
+        return {seed: SimpleNamespace(accuracy=a, tokens=t, by_size={}) for seed, (a, t) in enumerate(pairs)}
 
     results = {"bcr": runs((0.80, 20), (0.90, 21), (0.85, 22)), "hard_cap": runs((0.79, 10), (0.8, 10), (0.84, 10))}
     assert [row[3:] for row in claim_rows(results)] == [
