@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lit_reason.errors import UserError, require
-from lit_reason.storage.files import replacing
+from lit_reason.storage.files import replace_file
 from lit_reason.storage.run_folder import RunFolder
 from studying.task import LEVELS, draw_chain
 
@@ -48,7 +48,7 @@ class Study:
         if not path.exists():
             vacant = not self.folder.exists() or (self.folder.is_dir() and not any(self.folder.iterdir()))
             require(vacant, f"{self.folder} holds something other than a study: choose another --output")
-            _write(path, json.dumps(sizes))
+            replace_file(path, json.dumps(sizes))
         with path.open() as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -57,7 +57,7 @@ class Study:
             stored = file.read()
             require(stored == json.dumps(sizes), f"{self.folder} was started with {stored}: choose another --output")
             for split in ("train", self.split):
-                _write(self.problems(split), "".join(json.dumps(row) + "\n" for row in self._rows(split)))
+                replace_file(self.problems(split), "".join(json.dumps(row) + "\n" for row in self._rows(split)))
             yield
 
     def _rows(self, split: str) -> Iterator[dict[str, str | int]]:
@@ -67,8 +67,3 @@ class Study:
             chains = [draw_chain(rng, level, split) for _ in range(_DRAWS_PER_LEVEL)]
             for chain in chains if split == "train" else list(dict.fromkeys(chains))[: self.problems_per_level]:
                 yield {"question": chain.question, "answer": str(chain.answer), "difficulty": level}
-
-
-def _write(path: Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode())

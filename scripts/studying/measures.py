@@ -11,7 +11,7 @@ from scipy import stats
 
 from lit_reason.analysis.evaluation import read_evaluation
 from lit_reason.analysis.intervals import Estimate
-from lit_reason.analysis.runs import read_metrics
+from lit_reason.analysis.runs import Series, read_metrics
 from lit_reason.analysis.scaling import read_curve
 from lit_reason.analysis.scores import Scores, score
 from lit_reason.storage.run_folder import RunFolder
@@ -49,11 +49,15 @@ class Result:
         curve = read_curve(self.folder / "scale") if finished else []
         return dict(sorted((point.problems_per_prompt, point.scores) for point in curve))
 
+    @functools.cached_property
+    def metrics(self) -> dict[str, Series]:
+        return read_metrics(RunFolder(self.folder / "fit").metrics)
+
     def curve(self, column: str) -> np.ndarray:
         """[PARTS] a training metric. Arms take different numbers of steps, so each step counts by its tokens."""
-        metrics = read_metrics(self.folder / "fit" / "metrics.csv")
-        tokens = np.array([metrics["train/completion_tokens"][step] for step in metrics[column]])
-        return part_means(np.array(list(metrics[column].values())), tokens, PARTS)
+        series = self.metrics[column]
+        tokens = np.array([self.metrics["train/completion_tokens"][step] for step in series])
+        return part_means(np.array(list(series.values())), tokens, PARTS)
 
 
 Results = dict[str, dict[int, Result]]  # by arm and seed
