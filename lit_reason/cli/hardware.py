@@ -103,7 +103,7 @@ def _strategy(strategy: Any, optim: OptimSettings, sampler: Sampler) -> Any:
     if isinstance(strategy, ShardedStrategy):
         require(not optim.eight_bit, "8-bit AdamW cannot step sharded weights: set --optim.eight_bit=false, or use ddp")
         require(
-            getattr(sampler, "merge", True),
+            getattr(sampler, "merge", None) is not False,
             "sharded ranks cannot sample different lengths from the policy itself: set --sampler.merge=true",
         )
     return strategy

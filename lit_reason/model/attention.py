@@ -4,7 +4,8 @@ A model loaded with `attn_implementation=IMPLEMENTATION` hands each layer's quer
 function given to its forward call. Training, prefill and decoding each bring their own.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 
+from lit_reason.model.lending import Opening
 from lit_reason.records import MicroBatch
 
 IMPLEMENTATION = "lit_reason"
@@ -44,7 +46,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
         key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
     mask_is_cheaper = own < before or (before and value.is_cpu and total <= _CPU_KEY_BLOCK)
     if mask_is_cheaper and own * total <= _MAX_MASK_ENTRIES:
-        mask = torch.ones(own, total, dtype=torch.bool, device=query.device).tril(before)
+        mask = _causal_mask(own, total, value.dtype, value.device)
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
     # Blank queries for the earlier tokens make the square case, whose kernels need no mask in memory.
     padded = F.pad(query, (0, 0, before, 0))
@@ -53,14 +55,35 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
     ]
 
 
-def attend_packed(batch: MicroBatch, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Each run of a micro-batch attends to itself and its ancestors."""
-    queries, keys, values = (tensor.split(batch.run_lengths, dim=2) for tensor in (query, key, value))
+@functools.lru_cache(maxsize=16)
+@torch.inference_mode(False)
+def _causal_mask(own: int, total: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """One for all layers: each would keep its own until the backward pass."""
+    return torch.full((own, total), -torch.inf, dtype=dtype, device=device).triu_(total - own + 1)
+
+
+def attend_packed(
+    batch: MicroBatch, opening: Opening | None, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+) -> Tensor:
+    """Each run of a micro-batch attends to itself and its ancestors. An opening stands in for the first run."""
+    first = 0 if opening is None else 1
+    queries, keys, values = (_split(tensor, batch.run_lengths[first:]) for tensor in (query, key, value))
+    if opening is not None:
+        keys, values = [opening.keys[layer], *keys], [opening.values[layer], *values]
     outputs = []
-    for run, ancestors in enumerate(batch.ancestors):
-        seen_keys, seen_values = (torch.cat([parts[i] for i in (*ancestors, run)], 2) for parts in (keys, values))
-        outputs.append(causal_attention(queries[run], seen_keys, seen_values, scale).transpose(1, 2))
-    return torch.cat(outputs, 1).transpose(1, 2)
+    for run, own in enumerate(queries, first):
+        seen = [_join([parts[i] for i in (*batch.ancestors[run], run)], 2) for parts in (keys, values)]
+        outputs.append(causal_attention(own, seen[0], seen[1], scale).transpose(1, 2))
+    return _join(outputs, 1).transpose(1, 2)
+
+
+def _split(tensor: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
+    """Like `_join`, it passes one part through, where torch would copy it or its gradient."""
+    return [tensor] if len(lengths) == 1 else tensor.split(list(lengths), dim=2)
+
+
+def _join(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
 def _dispatch(

@@ -1,12 +1,13 @@
 """Loading a model's weights: LoRA, 4-bit storage, precision, activation checkpointing and sharding."""
 
 import functools
+from collections.abc import Set
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
@@ -91,11 +92,13 @@ def place(
     mesh: DeviceMesh | None,
     merge: bool,
     widen: bool = True,
+    untouched: Set[Tensor] = frozenset(),
 ) -> None:
     """Give trained weights float32 and frozen ones `dtype`. With a mesh, shard each layer before widening the next.
 
     `merge` adds a starting adapter into the weights on the way. Buffers keep their type, so rotary frequencies stay
-    float32. Without `widen` every weight gets `dtype`, for a model that will only be sampled from.
+    float32. Without `widen` every weight gets `dtype`, for a model that will only be sampled from. Those in
+    `untouched` keep the type that they were stored in.
     """
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for unit in [*decoder_layers(model), root]:
@@ -104,7 +107,7 @@ def place(
                 layer.float().merge()
                 unit.set_submodule(name, layer.get_base_layer())
         for parameter in unit.parameters():
-            if type(parameter) is nn.Parameter:  # neither 4-bit nor already sharded
+            if type(parameter) is nn.Parameter and parameter not in untouched:  # neither 4-bit nor already sharded
                 parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad and widen else dtype)
         if mesh is not None:
             fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True)

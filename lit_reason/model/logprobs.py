@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # (tokens, vocabulary). A CPU wants a tile that stays in its cache, and an accelerator wants few launches.
-_CPU_TILE = (512, 2048)
+_CPU_TILE = (512, 1024)
 _ACCELERATOR_TILE = (2048, 32768)
 
 
@@ -65,7 +65,8 @@ def _scan_vocabulary(
     total, moment, chosen, chosen_slope = (torch.zeros_like(top) for _ in range(4))
     rivals = hidden.new_zeros((len(hidden), hidden.shape[1] * differentiate), dtype=torch.float32)
     for words in _slices(len(weight), _tile_size(hidden)[1]):
-        logits, slope = shape.logits(hidden, weight[words], None if bias is None else bias[words])
+        tile_weight = weight[words].to(shape.dtype)
+        logits, slope = shape.logits(hidden, tile_weight, None if bias is None else bias[words])
         column, inside = _find_targets(targets, words, logits.shape[1])
         chosen += logits.gather(1, column) * inside
         new_top = torch.maximum(top, logits.amax(1, keepdim=True))
@@ -78,11 +79,11 @@ def _scan_vocabulary(
             chosen_slope += inside if slope is None else slope.gather(1, column) * inside
             # The target's own term is added last, in float32: in bf16 it would drown its rivals when p is near 1.
             masses.scatter_(1, column, masses.gather(1, column) * ~inside)
-            rivals.mul_(decay).add_((masses if slope is None else masses * slope).to(shape.dtype) @ weight[words])
+            rivals.mul_(decay).add_((masses if slope is None else masses * slope).to(shape.dtype) @ tile_weight)
     normaliser = top + total.log()
     logprobs = (chosen - top) - total.log()
     if differentiate:
-        rivals = shape.gain * (-logprobs.expm1() * chosen_slope * weight[targets] - rivals / total)
+        rivals = shape.gain * (-logprobs.expm1() * chosen_slope * weight[targets].to(shape.dtype) - rivals / total)
     return logprobs[:, 0], (total.log() - moment / total)[:, 0], normaliser, rivals
 
 
@@ -93,9 +94,9 @@ class _TokenLogprobs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shape: LogitShape, grad: bool
     ) -> tuple[Tensor, Tensor]:
-        hidden, cast_weight = hidden.to(shape.dtype), weight.to(shape.dtype)
+        hidden = hidden.to(shape.dtype)
         parts = [
-            _scan_vocabulary(hidden[rows], cast_weight, bias, targets[rows], shape, grad)
+            _scan_vocabulary(hidden[rows], weight, bias, targets[rows], shape, grad)
             for rows in _slices(len(hidden), _tile_size(hidden)[0])
         ]
         logprobs, entropies, normalisers, directions = map(torch.cat, zip(*parts, strict=True))

@@ -1,6 +1,7 @@
 """LoRA's forward pass in two products. PEFT's own makes three more tensors of the output's size for each layer."""
 
 import functools
+from typing import Any
 
 import torch.nn.functional as F
 from peft.tuners.lora import Linear
@@ -9,12 +10,13 @@ from torch import Tensor, nn
 
 def fuse_adapters(model: nn.Module) -> None:
     for layer in model.modules():
-        if type(layer) is Linear and type(layer.base_layer) is nn.Linear and _is_plain(layer):
+        if is_plain_lora(layer):
             layer.forward = functools.partial(_forward, layer)
 
 
-def _is_plain(layer: Linear) -> bool:
-    return not layer.lora_variant and not any(layer.lora_bias.values())
+def is_plain_lora(layer: Any) -> bool:
+    around_linear = type(layer) is Linear and type(layer.base_layer) is nn.Linear
+    return around_linear and not layer.lora_variant and not any(layer.lora_bias.values())
 
 
 def _forward(layer: Linear, inputs: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The policy and its reference, which score the tokens of a micro-batch."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -12,7 +12,9 @@ from transformers import PreTrainedModel
 
 from lit_reason.errors import require
 from lit_reason.model import loading
-from lit_reason.model.attention import attend_packed, why_not_served
+from lit_reason.model.attention import Attend, attend_packed, causal_attention, why_not_served
+from lit_reason.model.fused import FusedModel, can_fuse
+from lit_reason.model.lending import Opening, lend, same_opening
 from lit_reason.model.logprobs import LogitShape, token_logprobs
 from lit_reason.model.shards import for_saving, laid_out_like, whole
 from lit_reason.model.source import ModelSource
@@ -23,27 +25,51 @@ from lit_reason.settings import PolicySettings
 class Scorer(nn.Module):
     """A language model whose forward pass gives log-probs, not logits. It is the root of FSDP's units."""
 
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, lends: bool) -> None:
         super().__init__()
         self.model, self.dtype = model, dtype
         self.packs = why_not_served(model.config) is None  # else a micro-batch must hold one rollout
+        self.lends = lends and self.packs
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
         """Dropout stays off: it would move the ratio from 1 with no change of weights."""
         return super().train(False)
 
-    def forward(self, batch: MicroBatch, temperature: float) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: MicroBatch, temperature: float, opening: Opening | None = None) -> tuple[Tensor, Tensor]:
         """[C] log-probs of the sampled tokens, and [C] entropies."""
-        layout: dict[str, Any] = {}
-        if self.packs:
-            layout = {"position_ids": batch.positions[None], "attend": functools.partial(attend_packed, batch)}
-        with compute_in(self.dtype, batch.tokens.device):
-            hidden = self.model.base_model(input_ids=batch.tokens[None], use_cache=False, **layout).last_hidden_state
+        rest = slice(0 if opening is None else len(opening.hidden), None)
+        hidden = self._hidden(batch, rest, functools.partial(attend_packed, batch, opening))
+        hidden = hidden if opening is None else torch.cat([opening.hidden, hidden])
         head, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         shape = LogitShape(self.dtype, temperature, scale, getattr(config, "final_logit_softcapping", None))
-        return token_logprobs(hidden[0, batch.predictors], head.weight, head.bias, batch.targets, shape)
+        return token_logprobs(hidden[batch.predictors], head.weight, head.bias, batch.targets, shape)
+
+    def in_turn(self, batches: Sequence[MicroBatch], temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each batch's forward pass. If one gets a backward pass, all must, each before the next is asked for."""
+        for stretch in same_opening(batches) if self.lends else ([batch] for batch in batches):
+            openings = [None] if len(stretch) == 1 else lend(self._opening(stretch[0]), len(stretch))
+            for batch, opening in zip(stretch, openings, strict=True):
+                yield self(batch, temperature, opening)
+
+    def _opening(self, batch: MicroBatch) -> Opening:
+        seen: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            seen[layer] = key, value
+            return causal_attention(query, key, value, scale)
+
+        hidden = self._hidden(batch, slice(batch.run_lengths[0]), attend)
+        opening = Opening(hidden, *zip(*seen.values(), strict=True))
+        seen.clear()  # a checkpointed layer's graph holds `attend`, and would hold itself
+        return opening
+
+    def _hidden(self, batch: MicroBatch, part: slice, attend: Attend) -> Tensor:
+        layout: dict[str, Any] = {"position_ids": batch.positions[None, part], "attend": attend} if self.packs else {}
+        with compute_in(self.dtype, batch.tokens.device):
+            output = self.model.base_model(input_ids=batch.tokens[None, part], use_cache=False, **layout)
+        return output.last_hidden_state.squeeze(0)
 
 
 class Policy(nn.Module):
@@ -66,15 +92,18 @@ class Policy(nn.Module):
         self.lora_config = None
         if settings.lora_rank:
             self.lora_config = loading.add_adapters(model, source, settings, reference).active_peft_config
+        adapted, whole_on_cpu = settings.lora_rank > 0, mesh is None and device.type == "cpu"
+        fuses = adapted and whole_on_cpu and dtype == torch.float32 and can_fuse(model)
+        self.fused = FusedModel(model) if fuses else None
         if settings.activation_checkpointing:
             loading.checkpoint_activations(model)
-        self.scorer = Scorer(model, dtype)
-        adapted = settings.lora_rank > 0
-        loading.place(self.scorer, model, dtype, mesh, merge=not adapted, widen=learns or adapted)
+        self.scorer = Scorer(model, dtype, lends=whole_on_cpu)
+        narrow = self.fused.narrow_weights if self.fused else set()
+        loading.place(self.scorer, model, dtype, mesh, merge=not adapted, widen=learns or adapted, untouched=narrow)
         self.frozen_copy = None
         if reference and not settings.lora_rank:
             start = loading.load_model(source, settings, dtype, device).requires_grad_(False)
-            self.frozen_copy = Scorer(start, dtype)
+            self.frozen_copy = Scorer(start, dtype, lends=whole_on_cpu)
             # Unsharded, the policy adds its residuals in float32, and only the same types give a KL of exactly 0.
             loading.place(self.frozen_copy, start, torch.float32 if mesh is None else dtype, mesh, merge=True)
         self.to(device)
@@ -87,12 +116,12 @@ class Policy(nn.Module):
         return self.scorer(batch, temperature)
 
     @torch.no_grad()
-    def reference_logprobs(self, batch: MicroBatch, temperature: float) -> Tensor:
+    def reference_logprobs(self, batches: Sequence[MicroBatch], temperature: float) -> list[Tensor]:
         if self.frozen_copy is not None:
-            return self.frozen_copy(batch, temperature)[0]
+            return [logprobs for logprobs, _ in self.frozen_copy.in_turn(batches, temperature)]
         self._activate([loading.REFERENCE_ADAPTER] if self.source.adapter else [])
         try:
-            return self.scorer(batch, temperature)[0]
+            return [logprobs for logprobs, _ in self.scorer.in_turn(batches, temperature)]
         finally:
             self._activate([loading.TRAINED_ADAPTER])
 

@@ -32,7 +32,7 @@ def memory_parts(module: ReasoningModule, policy: Policy, trial: Trial, shards: 
     longest = trial.budget + max(len(group.prompt_tokens) for group in trial.groups)
     sampler, sampling = module.collector.sampler, {}
     if isinstance(sampler, BuiltinSampler):
-        sampling["merged copy"] = count * policy.dtype.itemsize * sampler.merge
+        sampling["merged copy"] = count * policy.dtype.itemsize * sampler.merges(policy)
         if policy.scorer.packs:  # the sampler takes more than this only out of what is free
             prompt = longest - trial.budget
             evaluated = prompt + module.budget.eval_limit(prompt) if module.data.eval_sets else 0

@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import psutil
 import torch
@@ -32,12 +32,17 @@ class BuiltinSampler(Sampler):
     Args:
         max_rollouts: The most rollouts decoded together; null is 64 on a CPU and 512 on a GPU.
         kv_gib: The most memory for keys and values, in GiB; null is 70% of what is free.
-        merge: Sample from a copy with LoRA merged in. False is slower, and saves the copy's memory.
+        merge: Sample from a copy with LoRA merged in. False saves the copy's memory; null is true unless the policy's
+            layers are fused (LoRA on a CPU in float32), which are faster.
         compile: Compile the decode step with static shapes, and on a GPU replay it as a CUDA graph.
     """
 
     def __init__(
-        self, max_rollouts: int | None = None, kv_gib: float | None = None, merge: bool = True, compile: bool = False
+        self,
+        max_rollouts: int | None = None,
+        kv_gib: float | None = None,
+        merge: bool | None = None,
+        compile: bool = False,
     ) -> None:
         require(max_rollouts is None or max_rollouts >= 1, "--sampler.max_rollouts must be 1 or more")
         require(kv_gib is None or kv_gib > 0, "--sampler.kv_gib must be above 0")
@@ -49,6 +54,9 @@ class BuiltinSampler(Sampler):
         self._model: PreTrainedModel | None = None
         self._warned = False
 
+    def merges(self, policy: Policy) -> bool:
+        return (not policy.fused or bool(self.compiled)) if self.merge is None else self.merge
+
     @contextmanager
     def serving(self, policy: Policy) -> Iterator[None]:
         self._dtype, self._device = policy.dtype, policy.device
@@ -56,9 +64,12 @@ class BuiltinSampler(Sampler):
         if self._obstacle and not self._warned:
             log.warning("Sampling falls back to transformers' generate, which is slower: %s.", self._obstacle)
             self._warned = True
-        self._model = merged_copy(policy, can_pack(policy) and not self.compiled) if self.merge else policy.model
+        self._merged = self.merges(policy)
+        self._model = merged_copy(policy, can_pack(policy) and not self.compiled) if self._merged else policy.model
+        prepacks = not self._merged and not self.compiled
         try:
-            yield
+            with policy.fused.prepacked() if policy.fused and prepacks else nullcontext():
+                yield
         finally:
             self._model = None
 
@@ -70,7 +81,7 @@ class BuiltinSampler(Sampler):
         if not requests:
             return []
         # A merged copy already has the compute type, and the policy's own trained weights are float32.
-        with compute_in(torch.float32 if self.merge else self._dtype, self._device):
+        with compute_in(torch.float32 if self._merged else self._dtype, self._device):
             if self._obstacle:
                 groups: list[list[Rollout]] = []
                 for request in requests:
@@ -81,7 +92,8 @@ class BuiltinSampler(Sampler):
             engine = Engine(
                 self._model, requests, sampling, *self._shelves(self._model, requests), burst, self.compiled
             )
-            with torch._dynamo.config.patch(recompile_limit=256):  # one graph for each pair of rows and width
+            # There is a compiled graph for each pair of rows and width.
+            with torch._dynamo.config.patch(recompile_limit=256) if self.compiled else torch.inference_mode():
                 return engine.run(progress)
 
     def _shelves(self, model: PreTrainedModel, requests: Sequence[Request]) -> tuple[Shelf, Shelf]:

@@ -89,7 +89,7 @@ class Engine:
 
     def _prefill_shared_start(self) -> None:
         """The instructions and the worked example open every prompt, so they are computed once for all."""
-        self.prompts.open(self.prompts.capacity)
+        self.prompts.open(self.prompts.slots, self.prompts.capacity)
         self._prefill(self.requests[0].prompt_tokens[: self.shared], slot=0, start=0)
         for slot in range(1, self.prompts.slots):
             self.prompts.copy(0, slot, self.shared)
@@ -128,7 +128,7 @@ class Engine:
             widths = (self.prompts.capacity, min(_power_of_two(max(widths[1], 256)), self.own.capacity))
         else:
             occupant = occupant[: state[:, 0].max() + 1]
-        self.own.open(widths[1])
+        self.own.open(len(state), widths[1])
 
         # Through lists, so that strides are always the same: another stride would be another compiled graph.
         slot, member, prompt_length, lengths, tokens = (torch.tensor(c, device=self.device) for c in state.T.tolist())

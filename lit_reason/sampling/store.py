@@ -1,12 +1,16 @@
 """The keys and values of the rollouts being sampled. A prompt's are stored once, and read once, for its whole group."""
 
+import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from lit_reason.model.attention import causal_attention
+
+_OPENED_AT_ONCE = 32
 
 
 class Seating(NamedTuple):
@@ -28,19 +32,22 @@ class Shelf:
         shape = (slots, config.num_key_value_heads, capacity, _head_width(config))
         self.keys = [torch.empty(shape, device=device, dtype=torch.float32) for _ in range(config.num_hidden_layers)]
         self.values = [torch.empty(shape, device=device, dtype=dtype) for _ in range(config.num_hidden_layers)]
-        self.slots, self.capacity, self._opened = slots, capacity, 0
+        self.slots, self.capacity = slots, capacity
+        self._opened = np.zeros(slots, dtype=int)  # how many places of each slot have been zeroed
 
     @staticmethod
     def bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
         return config.num_hidden_layers * config.num_key_value_heads * _head_width(config) * (4 + dtype.itemsize)
 
-    def open(self, length: int) -> None:
-        """Zero the first `length` places before use: a mask does not hide NaN. A CPU commits no memory for the rest."""
-        if length > self._opened:
-            end = max(length, self._opened + 64)
+    def open(self, slots: int, length: int) -> None:
+        """Zero places before their first use: a mask does not hide NaN. A CPU commits no memory for the rest."""
+        end = math.ceil(length / _OPENED_AT_ONCE) * _OPENED_AT_ONCE
+        short = np.flatnonzero(self._opened[:slots] < end)
+        for start in set(self._opened[short].tolist()):
+            alike = short[self._opened[short] == start]  # neighbours, as no slot is opened further than the one before
             for tensor in (*self.keys, *self.values):
-                tensor[:, :, self._opened : end] = 0
-            self._opened = end
+                tensor[alike[0] : alike[-1] + 1, :, start:end] = 0
+        self._opened[short] = end
 
     def copy(self, source: int, target: int, length: int) -> None:
         for tensor in (*self.keys, *self.values):

@@ -74,10 +74,11 @@ class Learner:
         norms = []
         for passes in updates:
             with self.stages("learn"):
-                for scored in passes:
+                outputs = self.policy.scorer.in_turn([scored.batch for scored in passes], self.temperature)
+                for scored, (new, entropies) in zip(passes, outputs, strict=True):
                     with self._gradient_sync(scored is passes[-1]):
-                        self._backward(scored, tally)
-            if passes is updates[0]:  # no weight has moved yet
+                        self._backward(scored, new, entropies, tally)
+            if passes is updates[0] and self.max_gap < math.inf:  # no weight has moved yet
                 self._refuse_stale(self._sums(tally))
             with self.stages("update"):
                 norms.append(self._update(optimizer))
@@ -121,21 +122,22 @@ class Learner:
         measured = []
         for lessons in plan:
             measured += [lesson for lesson in lessons if not (lesson.advantage or pulled)]
-            passes = []
-            for part, batch in self._micro_batches([lesson for lesson in lessons if lesson.advantage or pulled]):
-                old = self.policy(batch, self.temperature)[0] if updates else None  # the first update is on-policy
-                reference = self.policy.reference_logprobs(batch, self.temperature) if self.loss.kl else None
-                passes.append(_Pass(part, batch, old, reference))
-            updates += [passes] if passes else []
-        for part, batch in self._micro_batches(measured):
-            logprobs, entropies = self.policy(batch, self.temperature)
+            parts, batches = self._micro_batches([lesson for lesson in lessons if lesson.advantage or pulled])
+            if parts:
+                none = [None] * len(parts)  # the first update is on-policy, and needs no old log-probs
+                old = [new for new, _ in self.policy.scorer.in_turn(batches, self.temperature)] if updates else none
+                reference = self.policy.reference_logprobs(batches, self.temperature) if self.loss.kl else none
+                updates.append(list(map(_Pass, parts, batches, old, reference)))
+        parts, batches = self._micro_batches(measured)
+        outputs = self.policy.scorer.in_turn(batches, self.temperature)
+        for part, (logprobs, entropies) in zip(parts, outputs, strict=True):
             tally.add(part, entropies, sampler_gap=(logprobs - self._sampler_logprobs(part)).abs())
         return updates
 
-    def _micro_batches(self, lessons: list[Lesson]) -> list[tuple[list[Lesson], MicroBatch]]:
+    def _micro_batches(self, lessons: list[Lesson]) -> tuple[list[list[Lesson]], list[MicroBatch]]:
         max_tokens = self.optim.micro_batch_tokens if self.policy.scorer.packs else 0
         parts = deal(lessons, max_tokens, self.ranks.rank, self.ranks.size)
-        return [(part, pack(part, self.policy.device)) for part in parts]
+        return parts, [pack(part, self.policy.device) for part in parts]
 
     def _sampler_logprobs(self, lessons: list[Lesson]) -> Tensor:
         return torch.from_numpy(np.concatenate([lesson.rollout.logprobs for lesson in lessons])).to(self.policy.device)
@@ -144,8 +146,7 @@ class Learner:
         hold = getattr(self.module.trainer.strategy, "block_backward_sync", None)
         return contextlib.nullcontext() if needed or hold is None else hold()
 
-    def _backward(self, scored: _Pass, tally: _Tally) -> None:
-        new, entropies = self.policy(scored.batch, self.temperature)
+    def _backward(self, scored: _Pass, new: Tensor, entropies: Tensor, tally: _Tally) -> None:
         old = new.detach() if scored.old is None else scored.old
         reference = new.detach() if scored.reference is None else scored.reference
         sampler = self._sampler_logprobs(scored.lessons)

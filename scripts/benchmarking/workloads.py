@@ -75,7 +75,7 @@ _A = Workload(
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     prompts=4,
     budget=256,
-    flags=_stored_activations(1200),  # a prompt and four rollouts
+    flags=_stored_activations(448),  # a prompt and one rollout of full length
     trl=TrlSettings(micro_batch=2),  # more only adds padding, and at these lengths continuous batching is slower
     problems_per_prompt=1,
     problems=None,
@@ -95,9 +95,9 @@ WORKLOADS = {
     "A-kl": replace(_A, kl=0.01),
     "B": Workload(
         "small",
-        prompts=1,
+        prompts=2,  # the longest rollout sets TRL's memory, and 8 rollouts often have no long one
         budget=2048,
-        flags=_stored_activations(2048),
+        flags=("--optim.micro_batch_tokens=2048",),
         trl=TrlSettings(sampler="continuous"),  # `generate` would go on sampling every row until the longest ends
         problems=None,
         mean_length=512,

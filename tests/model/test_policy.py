@@ -52,11 +52,11 @@ def test_a_starting_adapter_gives_pefts_own_model(tiny_llama, adapter, kind):
 def test_the_reference_is_the_starting_policy(request, kind, start, dtype):
     policy = load_policy(request.getfixturevalue(start), dtype, reference=True, **KINDS[kind]).train()
     before = logprobs(policy).detach()
-    assert torch.equal(policy.reference_logprobs(BATCH, 1.0), before)
+    assert torch.equal(policy.reference_logprobs([BATCH], 1.0)[0], before)
 
     learn(policy)
     assert (logprobs(policy) - before).mean() > 0.05
-    assert torch.equal(policy.reference_logprobs(BATCH, 1.0), before)
+    assert torch.equal(policy.reference_logprobs([BATCH], 1.0)[0], before)
     assert {weight.dtype for weight in policy.trained_state().values()} == {torch.float32}
     assert policy.model.model.rotary_emb.inv_freq.dtype == torch.float32
     assert not any("reference" in name or "frozen" in name for name in policy.trained_state())

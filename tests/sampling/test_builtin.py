@@ -10,6 +10,7 @@ from lit_reason.rl.micro_batches import Lesson, pack
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.sampling.engine import decode
 from lit_reason.sampling.sampler import Request, Sampling
+from lit_reason.sampling.store import Shelf
 from tests.devices import DEVICE, DTYPE, TOLERANCE
 from tests.tiny import load_policy, save_tiny_model
 
@@ -166,3 +167,14 @@ def test_the_decode_step_compiles_whole_with_few_static_shapes(tiny_llama):
 def test_a_store_too_small_for_one_rollout_names_the_cure(tiny_llama):
     with pytest.raises(UserError, match=r"raise --sampler\.kv_gib"):
         sample(load_policy(tiny_llama), requests(), kv_gib=1e-6)
+
+
+def test_a_shelf_zeroes_only_what_is_asked_for_and_never_twice(tiny_llama):
+    shelf = Shelf(load_policy(tiny_llama).model.config, 4, 100, torch.float32, torch.device("cpu"))
+    keys = shelf.keys[0].fill_(torch.nan)
+    for slots, length, opened in [(3, 5, [32, 32, 32, 0]), (1, 40, [64, 32, 32, 0]), (4, 65, [96, 96, 96, 96])]:
+        written = keys == 1
+        shelf.open(slots, length)
+        assert keys[:, 0, :, 0].isfinite().sum(1).tolist() == opened
+        assert (keys[written] == 1).all() and not keys[~written].nan_to_num().any()
+        keys[keys == 0] = 1
