@@ -21,9 +21,13 @@ class LogitShape:
     scale: float = 1.0
     cap: float | None = None
 
-    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """A tile's logits, and the slope of the cap where there is one."""
-        logits = torch.nn.functional.linear(hidden, weight, None if bias is None else bias.to(self.dtype)).float()
+    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, room: Tensor) -> tuple[Tensor, Tensor | None]:
+        """A tile's logits, made in `room`, and the slope of the cap where there is one."""
+        logits = room[: len(hidden) * len(weight)].view(len(hidden), len(weight))
+        if self.dtype == torch.float32 and bias is None:
+            torch.mm(hidden, weight.T, out=logits)
+        else:
+            logits.copy_(torch.nn.functional.linear(hidden, weight, None if bias is None else bias.to(self.dtype)))
         if self.cap is None:
             return (logits if self.gain == 1 else logits.mul_(self.gain)), None
         squashed = logits.mul_(self.scale / self.cap).tanh_()
@@ -35,11 +39,15 @@ class LogitShape:
 
 
 def token_logprobs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shape: LogitShape
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shape: LogitShape, in_place: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """[C] log-probs of the targets and [C] entropies, from [C, width] hidden states. Entropy has no gradient."""
+    """[C] log-probs of the targets and [C] entropies, from [C, width] hidden states. Entropy has no gradient.
+
+    `in_place` adds the weight's gradient straight into `weight.grad`, which saves a tensor of its size. Autograd does
+    not see that, so it suits only a tied head: the embedding's gradient comes later, and sets off DDP's hook.
+    """
     with torch.autocast(hidden.device.type, enabled=False):
-        return _TokenLogprobs.apply(hidden, weight, bias, targets, shape, torch.is_grad_enabled())
+        return _TokenLogprobs.apply(hidden, weight, bias, targets, shape, torch.is_grad_enabled(), in_place)
 
 
 def _slices(total: int, size: int) -> Iterator[slice]:
@@ -48,6 +56,29 @@ def _slices(total: int, size: int) -> Iterator[slice]:
 
 def _tile_size(tensor: Tensor) -> tuple[int, int]:
     return _CPU_TILE if tensor.is_cpu else _ACCELERATOR_TILE
+
+
+def _tile_room(hidden: Tensor, weight: Tensor) -> Tensor:
+    """Float32 memory that every tile uses in turn. On a CPU each new tile would grow the heap, and fault its pages."""
+    tokens, words = _tile_size(hidden)
+    return hidden.new_empty(min(tokens, len(hidden)) * min(words, len(weight)), dtype=torch.float32)
+
+
+def _weight_tiles(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """The head's rows in the type of the products. A tile that had to be cast overwrites the one before."""
+    height = _tile_size(weight)[1]
+    cast = None if weight.dtype == dtype else torch.empty_like(weight[:height], dtype=dtype)
+    for words in _slices(len(weight), height):
+        tile = weight[words]
+        yield words, tile if cast is None else cast[: len(tile)].copy_(tile)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """The product is in the type of `right`, and the sum in float32."""
+    if right.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left.to(right.dtype) @ right
 
 
 def _find_targets(targets: Tensor, words: slice, width: int) -> tuple[Tensor, Tensor]:
@@ -64,22 +95,22 @@ def _scan_vocabulary(
     top = hidden.new_full((len(hidden), 1), torch.finfo(torch.float32).min, dtype=torch.float32)
     total, moment, chosen, chosen_slope = (torch.zeros_like(top) for _ in range(4))
     rivals = hidden.new_zeros((len(hidden), hidden.shape[1] * differentiate), dtype=torch.float32)
-    for words in _slices(len(weight), _tile_size(hidden)[1]):
-        tile_weight = weight[words].to(shape.dtype)
-        logits, slope = shape.logits(hidden, tile_weight, None if bias is None else bias[words])
+    logit_room, mass_room = _tile_room(hidden, weight), _tile_room(hidden, weight)
+    for words, tile_weight in _weight_tiles(weight, shape.dtype):
+        logits, slope = shape.logits(hidden, tile_weight, None if bias is None else bias[words], logit_room)
         column, inside = _find_targets(targets, words, logits.shape[1])
         chosen += logits.gather(1, column) * inside
         new_top = torch.maximum(top, logits.amax(1, keepdim=True))
         shift, top = top - new_top, new_top
         decay = shift.exp()
-        masses = logits.sub_(top).exp()
+        masses = torch.exp(logits.sub_(top), out=mass_room[: logits.numel()].view_as(logits))
         moment = decay * (moment + shift * total) + logits.mul_(masses).sum(1, keepdim=True)
         total = decay * total + masses.sum(1, keepdim=True)
         if differentiate:
             chosen_slope += inside if slope is None else slope.gather(1, column) * inside
             # The target's own term is added last, in float32: in bf16 it would drown its rivals when p is near 1.
             masses.scatter_(1, column, masses.gather(1, column) * ~inside)
-            rivals.mul_(decay).add_((masses if slope is None else masses * slope).to(shape.dtype) @ tile_weight)
+            _add_product(rivals.mul_(decay), masses if slope is None else masses.mul_(slope), tile_weight)
     normaliser = top + total.log()
     logprobs = (chosen - top) - total.log()
     if differentiate:
@@ -92,7 +123,14 @@ class _TokenLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shape: LogitShape, grad: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        shape: LogitShape,
+        grad: bool,
+        in_place: bool,
     ) -> tuple[Tensor, Tensor]:
         hidden = hidden.to(shape.dtype)
         parts = [
@@ -100,7 +138,7 @@ class _TokenLogprobs(torch.autograd.Function):
             for rows in _slices(len(hidden), _tile_size(hidden)[0])
         ]
         logprobs, entropies, normalisers, directions = map(torch.cat, zip(*parts, strict=True))
-        ctx.shape = shape
+        ctx.shape, ctx.owner = shape, weight if in_place else None
         ctx.save_for_backward(hidden, weight, bias, targets, normalisers, directions)
         ctx.mark_non_differentiable(entropies)
         return logprobs, entropies
@@ -110,20 +148,24 @@ class _TokenLogprobs(torch.autograd.Function):
         hidden, weight, bias, targets, normalisers, directions = ctx.saved_tensors
         shape, upstream = ctx.shape, grads[0][:, None]
         if not ctx.needs_input_grad[1]:
-            return upstream * directions, None, None, None, None, None
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+            return upstream * directions, None, None, None, None, None, None
+        weight_grad = None if ctx.owner is None else ctx.owner.grad
+        if weight_grad is None:
+            weight_grad = torch.zeros_like(weight, dtype=torch.float32)
         bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         factor = -shape.gain * upstream
-        scaled_hidden = (factor * hidden).to(shape.dtype)
+        scaled_hidden, room = (factor * hidden).to(shape.dtype), _tile_room(hidden, weight)
         with torch.autocast(hidden.device.type, enabled=False):
-            for words in _slices(len(weight), _tile_size(hidden)[1]):
-                tile_weight, tile_bias = weight[words].to(shape.dtype), None if bias is None else bias[words]
+            for words, tile_weight in _weight_tiles(weight, shape.dtype):
+                tile_bias = None if bias is None else bias[words]
                 for rows in _slices(len(hidden), _tile_size(hidden)[0]):
-                    logits, slope = shape.logits(hidden[rows], tile_weight, tile_bias)
+                    logits, slope = shape.logits(hidden[rows], tile_weight, tile_bias, room)
                     column, inside = _find_targets(targets[rows], words, logits.shape[1])
                     errors = logits.sub_(normalisers[rows]).exp_().scatter_add_(1, column, -inside.float())
                     errors = errors if slope is None else errors * slope
-                    weight_grad[words] += errors.to(shape.dtype).T @ scaled_hidden[rows]
+                    _add_product(weight_grad[words], errors.T, scaled_hidden[rows])
                     if bias_grad is not None:
                         bias_grad[words] += factor[rows, 0] @ errors
-        return upstream * directions, weight_grad, bias_grad, None, None, None
+        if ctx.owner is not None:
+            ctx.owner.grad, weight_grad = weight_grad, None
+        return upstream * directions, weight_grad, bias_grad, None, None, None, None

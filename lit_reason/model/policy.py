@@ -25,11 +25,14 @@ from lit_reason.settings import PolicySettings
 class Scorer(nn.Module):
     """A language model whose forward pass gives log-probs, not logits. It is the root of FSDP's units."""
 
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, lends: bool) -> None:
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, whole_on_cpu: bool) -> None:
         super().__init__()
         self.model, self.dtype = model, dtype
         self.packs = why_not_served(model.config) is None  # else a micro-batch must hold one rollout
-        self.lends = lends and self.packs
+        # Sharded ranks must take the same passes, and on a GPU one more pass may cost more than a prompt.
+        self._lends = whole_on_cpu and self.packs
+        tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        self._head_in_place = whole_on_cpu and tied
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -44,11 +47,13 @@ class Scorer(nn.Module):
         head, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         shape = LogitShape(self.dtype, temperature, scale, getattr(config, "final_logit_softcapping", None))
-        return token_logprobs(hidden[batch.predictors], head.weight, head.bias, batch.targets, shape)
+        return token_logprobs(
+            hidden[batch.predictors], head.weight, head.bias, batch.targets, shape, self._head_in_place
+        )
 
     def in_turn(self, batches: Sequence[MicroBatch], temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
         """Each batch's forward pass. If one gets a backward pass, all must, each before the next is asked for."""
-        for stretch in same_opening(batches) if self.lends else ([batch] for batch in batches):
+        for stretch in same_opening(batches) if self._lends else ([batch] for batch in batches):
             openings = [None] if len(stretch) == 1 else lend(self._opening(stretch[0]), len(stretch))
             for batch, opening in zip(stretch, openings, strict=True):
                 yield self(batch, temperature, opening)
@@ -97,13 +102,13 @@ class Policy(nn.Module):
         self.fused = FusedModel(model) if fuses else None
         if settings.activation_checkpointing:
             loading.checkpoint_activations(model)
-        self.scorer = Scorer(model, dtype, lends=whole_on_cpu)
+        self.scorer = Scorer(model, dtype, whole_on_cpu)
         narrow = self.fused.narrow_weights if self.fused else set()
         loading.place(self.scorer, model, dtype, mesh, merge=not adapted, widen=learns or adapted, untouched=narrow)
         self.frozen_copy = None
         if reference and not settings.lora_rank:
             start = loading.load_model(source, settings, dtype, device).requires_grad_(False)
-            self.frozen_copy = Scorer(start, dtype, lends=whole_on_cpu)
+            self.frozen_copy = Scorer(start, dtype, whole_on_cpu)
             # Unsharded, the policy adds its residuals in float32, and only the same types give a KL of exactly 0.
             loading.place(self.frozen_copy, start, torch.float32 if mesh is None else dtype, mesh, merge=True)
         self.to(device)

@@ -77,6 +77,11 @@ class DecodeAttention:
         places = [torch.arange(width, device=lengths.device) for width in widths]
         unseen = torch.cat([places[0] >= seating.prompt_length[:, None], places[1] > lengths[:, None]], 1)
         self.mask = torch.where(unseen, -torch.inf, 0.0)[:, None, None]
+        # Between [rows, heads] and [slots, heads, members], each flattened: whole lines are copied, not elements.
+        heads, members = prompts.keys[0].shape[1], seating.occupant.shape[1]
+        head = torch.arange(heads, device=lengths.device)
+        self.to_seats = (seating.occupant[:, None] * heads + head[:, None]).flatten()
+        self.to_rows = ((seating.slot[:, None] * heads + head) * members + seating.member[:, None]).flatten()
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         rows, (prompt_width, own_width) = len(query), self.widths
@@ -96,5 +101,7 @@ class DecodeAttention:
     def _by_prompt(self, left: Tensor, right: Tensor) -> Tensor:
         """Each row of [n, heads, a, b] times its own prompt's [heads, b, c], in one product for each prompt."""
         slots, members = self.seating.occupant.shape
-        product = left[self.seating.occupant].transpose(1, 2).flatten(2, 3) @ right[:slots]
-        return product.unflatten(2, (members, -1))[self.seating.slot, :, self.seating.member]
+        heads, height, _ = left.shape[1:]
+        by_seat = left.flatten(0, 1).index_select(0, self.to_seats).view(slots, heads, members * height, -1)
+        product = (by_seat @ right[:slots]).view(slots * heads * members, height, -1)
+        return product.index_select(0, self.to_rows).unflatten(0, (-1, heads))

@@ -11,6 +11,7 @@ import time
 import pytest
 import torch
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
+from transformers import AutoModelForCausalLM
 
 from lit_reason.analysis.evaluation import read_evaluation
 from tests.runs.two_ranks import SCENARIOS, STRATEGIES, VALIDATING, VLLM_RUNS, launch, run_scenario, save_large_model
@@ -24,6 +25,8 @@ def config(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     config = furnish(folder, tie_word_embeddings=True)
     save_trained_adapter(folder / "model", folder / "adapter")
+    narrow = shutil.copytree(folder / "model", folder / "narrow")
+    AutoModelForCausalLM.from_pretrained(folder / "model", dtype=torch.bfloat16).save_pretrained(narrow)
     with contextlib.chdir(folder):
         yield config
 

@@ -34,6 +34,8 @@ SCENARIOS = {
     "full with KL": ["--policy.name=adapter", "--trainer.max_steps=2", "--loss.kl=0.5", *_SEVERAL_PASSES],
     "lora": ["--policy.lora_rank=1", "--trainer.max_steps=2", *_SEVERAL_PASSES],
     "lora with KL": ["--policy.name=adapter", "--config=lora", "--loss.kl=0.5", *_SEVERAL_PASSES],
+    # On 16-bit weights, whose layers are fused unless they are sharded.
+    "narrow lora with KL": ["--policy.name=narrow", "--config=lora", "--loss.kl=0.5", *_SEVERAL_PASSES],
     "a rank with no work": ["--data.prompts_per_step=1", "--rollout.group_size=8", "--loss.kl=0.5"],
     "qlora": ["--config=qlora", "--trainer.max_steps=2", "--loss.kl=0.5"],
     "bf16": _BF16,
