@@ -12,7 +12,8 @@ _local = threading.local()
 
 
 def can_prepack() -> bool:
-    return torch.backends.quantized.engine in ("x86", "fbgemm")
+    kept = all(hasattr(torch.ops.quantized, name) for name in ("linear_prepack_fp16", "linear_dynamic_fp16"))
+    return kept and torch.backends.quantized.engine in ("x86", "fbgemm")  # torch is retiring its quantisation
 
 
 class FrozenLinear:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from lit_reason.model.attention import Attend, why_not_served
 from lit_reason.model.frozen import can_prepack
-from lit_reason.model.host_memory import keep_heap, page_out, trim_heap
+from lit_reason.model.host_memory import page_out, trim_heap
 from lit_reason.model.lora import is_plain_lora
 from lit_reason.model.projections import Projections, rms_norm, swiglu, unchanged
 
@@ -39,7 +39,6 @@ class FusedModel:
             layer.forward = fused = _FusedLayer(layer)
             self._linears += [linear for part in fused.parts for linear in part.linears]
         self.narrow_weights = {embedding.weight, *(linear.weight for linear in self._linears)}
-        keep_heap()
 
     @contextmanager
     def prepacked(self) -> Iterator[None]:
@@ -48,8 +47,7 @@ class FusedModel:
             trim_heap()
             for linear in self._linears:
                 linear.prepack()
-            for linear in self._linears:
-                page_out(linear.weight)
+            page_out(self.narrow_weights)
             trim_heap()
             yield
         finally:

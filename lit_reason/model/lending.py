@@ -47,5 +47,5 @@ def lend(opening: Opening, times: int) -> Iterator[Opening]:
         yield Opening(twins[0], twins[1 : 1 + layers], twins[1 + layers :])
     for tensor, twin in zip(tensors, twins, strict=True):
         if twin.grad is not None:
-            tensor.register_hook(twin.grad.add_)
+            tensor.register_hook(twin.grad.add_)  # what a hook returns replaces the gradient
     yield opening

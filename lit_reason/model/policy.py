@@ -29,8 +29,9 @@ class Scorer(nn.Module):
         super().__init__()
         self.model, self.dtype = model, dtype
         self.packs = why_not_served(model.config) is None  # else a micro-batch must hold one rollout
-        # Sharded ranks must take the same passes, and on a GPU one more pass may cost more than a prompt.
-        self._lends = whole_on_cpu and self.packs
+        # Sharded ranks must take the same passes, on a GPU one more pass may cost more than a prompt, and bf16 would
+        # round the gathered gradients.
+        self._lends = whole_on_cpu and self.packs and dtype == torch.float32
         tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         self._head_in_place = whole_on_cpu and tied
         self.eval()
@@ -59,15 +60,16 @@ class Scorer(nn.Module):
                 yield self(batch, temperature, opening)
 
     def _opening(self, batch: MicroBatch) -> Opening:
-        seen: dict[int, tuple[Tensor, Tensor]] = {}
+        seen: list[tuple[Tensor, Tensor]] | None = []
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            seen[layer] = key, value
+            if seen is not None:
+                seen.append((key, value))
             return causal_attention(query, key, value, scale)
 
         hidden = self._hidden(batch, slice(batch.run_lengths[0]), attend)
-        opening = Opening(hidden, *zip(*seen.values(), strict=True))
-        seen.clear()  # a checkpointed layer's graph holds `attend`, and would hold itself
+        opening = Opening(hidden, *zip(*seen or (), strict=True))
+        seen = None  # a checkpointed layer keeps `attend`, and calls it again in the backward pass
         return opening
 
     def _hidden(self, batch: MicroBatch, part: slice, attend: Attend) -> Tensor:

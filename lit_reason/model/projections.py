@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_reason.model.frozen import FrozenLinear
+from lit_reason.model.lora import is_plain_lora
 
 # A step gives its [tokens, width] result, and a function from the result's gradient, which it may overwrite, to its
 # inputs' gradients.
@@ -52,12 +53,11 @@ class _Adapter(NamedTuple):
 class Projections:
     """Layers that all read one step's result. Each is an `nn.Linear`, or PEFT's plain LoRA around one."""
 
-    def __init__(self, step: Step, *layers: nn.Module) -> None:
+    def __init__(self, step: Step, *layers: Any) -> None:
         self.step = step
-        bases: list[Any] = [getattr(layer, "base_layer", layer) for layer in layers]
-        self.linears = list(map(FrozenLinear, bases))
+        self.linears = [FrozenLinear(getattr(layer, "base_layer", layer)) for layer in layers]
         self._adapted: list[tuple[Any, dict[str, _Adapter]]] = [
-            (layer, _adapters_of(layer, index)) for index, layer in enumerate(layers) if layer is not bases[index]
+            (layer, _adapters_of(layer, index)) for index, layer in enumerate(layers) if is_plain_lora(layer)
         ]
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:

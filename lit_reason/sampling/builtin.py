@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import torch
@@ -32,8 +32,8 @@ class BuiltinSampler(Sampler):
     Args:
         max_rollouts: The most rollouts decoded together; null is 64 on a CPU and 512 on a GPU.
         kv_gib: The most memory for keys and values, in GiB; null is 70% of what is free.
-        merge: Sample from a copy with LoRA merged in. False saves the copy's memory; null is true unless the policy's
-            layers are fused (LoRA on a CPU in float32), which are faster.
+        merge: Sample from a copy with LoRA merged in. False makes no copy, which is slower and saves memory.
+            Null merges too, unless the layers are fused (LoRA on a CPU): it then prepacks the frozen weights.
         compile: Compile the decode step with static shapes, and on a GPU replay it as a CUDA graph.
     """
 
@@ -55,7 +55,9 @@ class BuiltinSampler(Sampler):
         self._warned = False
 
     def merges(self, policy: Policy) -> bool:
-        return (not policy.fused or bool(self.compiled)) if self.merge is None else self.merge
+        if self.merge is None:
+            return policy.fused is None or self.compiled is not None
+        return self.merge
 
     @contextmanager
     def serving(self, policy: Policy) -> Iterator[None]:
@@ -65,13 +67,14 @@ class BuiltinSampler(Sampler):
             log.warning("Sampling falls back to transformers' generate, which is slower: %s.", self._obstacle)
             self._warned = True
         self._merged = self.merges(policy)
-        self._model = merged_copy(policy, can_pack(policy) and not self.compiled) if self._merged else policy.model
-        prepacks = not self._merged and not self.compiled
-        try:
-            with policy.fused.prepacked() if policy.fused and prepacks else nullcontext():
-                yield
-        finally:
-            self._model = None
+        with ExitStack() as stack:
+            stack.callback(setattr, self, "_model", None)
+            self._model = policy.model
+            if self._merged:
+                self._model = merged_copy(policy, can_pack(policy) and not self.compiled)
+            elif policy.fused and self.merge is None:
+                stack.enter_context(policy.fused.prepacked())
+            yield
 
     @torch.no_grad()
     def sample(
@@ -92,8 +95,10 @@ class BuiltinSampler(Sampler):
             engine = Engine(
                 self._model, requests, sampling, *self._shelves(self._model, requests), burst, self.compiled
             )
-            # There is a compiled graph for each pair of rows and width.
-            with torch._dynamo.config.patch(recompile_limit=256) if self.compiled else torch.inference_mode():
+            if self.compiled:
+                with torch._dynamo.config.patch(recompile_limit=256):  # one graph for each pair of rows and width
+                    return engine.run(progress)
+            with torch.inference_mode():
                 return engine.run(progress)
 
     def _shelves(self, model: PreTrainedModel, requests: Sequence[Request]) -> tuple[Shelf, Shelf]:

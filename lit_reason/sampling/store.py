@@ -1,9 +1,9 @@
 """The keys and values of the rollouts being sampled. A prompt's are stored once, and read once, for its whole group."""
 
+import itertools
 import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
@@ -33,7 +33,7 @@ class Shelf:
         self.keys = [torch.empty(shape, device=device, dtype=torch.float32) for _ in range(config.num_hidden_layers)]
         self.values = [torch.empty(shape, device=device, dtype=dtype) for _ in range(config.num_hidden_layers)]
         self.slots, self.capacity = slots, capacity
-        self._opened = np.zeros(slots, dtype=int)  # how many places of each slot have been zeroed
+        self._opened = [0] * slots  # how many places of each slot have been zeroed
 
     @staticmethod
     def bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
@@ -42,12 +42,14 @@ class Shelf:
     def open(self, slots: int, length: int) -> None:
         """Zero places before their first use: a mask does not hide NaN. A CPU commits no memory for the rest."""
         end = math.ceil(length / _OPENED_AT_ONCE) * _OPENED_AT_ONCE
-        short = np.flatnonzero(self._opened[:slots] < end)
-        for start in set(self._opened[short].tolist()):
-            alike = short[self._opened[short] == start]  # neighbours, as no slot is opened further than the one before
-            for tensor in (*self.keys, *self.values):
-                tensor[alike[0] : alike[-1] + 1, :, start:end] = 0
-        self._opened[short] = end
+        first = 0
+        for start, alike in itertools.groupby(self._opened[:slots]):
+            last = first + len(list(alike))
+            if start < end:
+                for tensor in (*self.keys, *self.values):
+                    tensor[first:last, :, start:end] = 0
+                self._opened[first:last] = [end] * (last - first)
+            first = last
 
     def copy(self, source: int, target: int, length: int) -> None:
         for tensor in (*self.keys, *self.values):

@@ -75,7 +75,7 @@ class Learner:
         for passes in updates:
             with self.stages("learn"):
                 outputs = self.policy.scorer.in_turn([scored.batch for scored in passes], self.temperature)
-                for scored, (new, entropies) in zip(passes, outputs, strict=True):
+                for scored, (new, entropies) in zip(passes, outputs, strict=True):  # each turn is a forward pass
                     with self._gradient_sync(scored is passes[-1]):
                         self._backward(scored, new, entropies, tally)
             if passes is updates[0] and self.max_gap < math.inf:  # no weight has moved yet

@@ -95,7 +95,7 @@ WORKLOADS = {
     "A-kl": replace(_A, kl=0.01),
     "B": Workload(
         "small",
-        prompts=2,  # the longest rollout sets TRL's memory, and 8 rollouts often have no long one
+        prompts=2,  # 8 rollouts often miss the tail, and the trainers are then compared at unlike lengths
         budget=2048,
         flags=("--optim.micro_batch_tokens=2048",),
         trl=TrlSettings(sampler="continuous"),  # `generate` would go on sampling every row until the longest ends

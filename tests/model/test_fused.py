@@ -59,7 +59,8 @@ def test_samples_logprobs_and_gradients_are_the_plain_models(model_type, checkpo
 
     sampled = sample(policy, requests(), temperature=0.7, max_rollouts=4)
     assert_logprobs_match(plain, requests(), sampled, 0.7)
-    assert tokens_of(sampled) == tokens_of(sample(policy, requests(), temperature=0.7, merge=True))
+    for merge in (True, False):
+        assert tokens_of(sampled) == tokens_of(sample(policy, requests(), temperature=0.7, merge=merge))
 
     found = []
     for logprobs, _ in policy.scorer.in_turn(BATCHES, 1.0):
@@ -119,6 +120,14 @@ def test_the_decode_step_still_compiles_whole(merge, tmp_path):
     sampler.compiled = torch.compile(decode, fullgraph=True, dynamic=False, backend="eager")
     asked = requests(1, 1, limit=4)
     assert tokens_of(sample(policy, asked, sampler=sampler)) == tokens_of(sample(policy, asked))
+
+
+@pytest.mark.parametrize("merge", [None, True, False])
+def test_only_the_default_prepacks_and_only_while_it_serves(merge, tmp_path):
+    policy = load_policy(save_narrow_model(tmp_path), lora_rank=2)
+    with BuiltinSampler(merge=merge).serving(policy):
+        assert {bool(linear.prepacked) for linear in policy.fused._linears} == {merge is None}
+    assert not any(linear.prepacked for linear in policy.fused._linears)
 
 
 def test_prepacking_keeps_bf16_weights_of_any_usual_size():
