@@ -107,9 +107,7 @@ class PromptEncoder:
         try:
             text = self.tokenizer.apply_chat_template(messages, **options, **dated)
         except TemplateError:  # some templates have no system role
-            system, first, *rest = messages
-            first = {**first, "content": f"{system['content']}\n\n{first['content']}"}
-            text = self.tokenizer.apply_chat_template([first, *rest], **options, **dated)
+            text = self.tokenizer.apply_chat_template(without_system_role(messages), **options, **dated)
         if not self.wording.thinking and text.rstrip().endswith("<think>"):  # it ignores `enable_thinking`
             return text.rstrip() + "\n\n</think>\n\n"
         return text
@@ -133,3 +131,9 @@ class PromptEncoder:
 
 def _listed(questions: Sequence[str]) -> str:
     return "\n\n".join(f"Problem {i}: {question}" for i, question in enumerate(questions, 1))
+
+
+def without_system_role(messages: list[dict[str, str]]) -> list[dict[str, str]]:
+    """The system message, which comes first, becomes the start of the next turn."""
+    system, first, *rest = messages
+    return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lit_reason.errors import UserError
+from lit_reason.grading.prompt_format import without_system_role
 from lit_reason.sampling.exchange import Refusal, TryAgain
 from lit_reason.sampling.sampler import Request, Sampling, TextRollout
 
@@ -68,8 +69,7 @@ class Dialect:
     def _messages(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
         if self.system_role or messages[0]["role"] != "system":
             return messages
-        system, first, *rest = messages
-        return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        return without_system_role(messages)
 
 
 def explained(refusal: Refusal, chat: bool) -> UserError:
