@@ -30,9 +30,9 @@ def same_opening(batches: Sequence[MicroBatch]) -> Iterator[list[MicroBatch]]:
         yield stretch
 
 
-def _open_alike(*batches: MicroBatch) -> bool:
-    firsts = (batch.tokens[: batch.run_lengths[0]] for batch in batches)
-    return all(len(batch.run_lengths) > 1 for batch in batches) and torch.equal(*firsts)
+def _open_alike(one: MicroBatch, other: MicroBatch) -> bool:
+    both_go_on = len(one.run_lengths) > 1 and len(other.run_lengths) > 1
+    return both_go_on and torch.equal(one.tokens[: one.run_lengths[0]], other.tokens[: other.run_lengths[0]])
 
 
 def lend(opening: Opening, times: int) -> Iterator[Opening]:

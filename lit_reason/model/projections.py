@@ -1,7 +1,7 @@
-"""Frozen linear layers with their LoRA adapters, and the cheap step before them, as one node of autograd's graph.
+"""Frozen linear layers with their LoRA adapters, and their prelude, as one node of autograd's graph.
 
-The node keeps that step's inputs and does the step again in the backward pass, so no norm's or activation's output
-is stored.
+A prelude is the cheap work before the layers: a norm or an activation. The node keeps its inputs and does it again in
+the backward pass, so its output is never stored.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,17 +14,17 @@ from torch import Tensor
 from lit_reason.model.frozen import FrozenLinear
 from lit_reason.model.lora import is_plain_lora
 
-# A step gives its [tokens, width] result, and a function from the result's gradient, which it may overwrite, to its
-# inputs' gradients.
-StepResult = tuple[Tensor, Callable[[Tensor], tuple[Tensor, ...]]]
-Step = Callable[..., StepResult]
+# A prelude gives its [tokens, width] result, and a function from the result's gradient, which it may overwrite, to
+# its inputs' gradients.
+PreludeResult = tuple[Tensor, Callable[[Tensor], tuple[Tensor, ...]]]
+Prelude = Callable[..., PreludeResult]
 
 
-def unchanged(rows: Tensor) -> StepResult:
+def unchanged(rows: Tensor) -> PreludeResult:
     return rows, lambda grad: (grad,)
 
 
-def rms_norm(weight: Tensor, epsilon: float, rows: Tensor) -> StepResult:
+def rms_norm(weight: Tensor, epsilon: float, rows: Tensor) -> PreludeResult:
     scale = torch.linalg.vecdot(rows, rows).div_(rows.shape[1]).add_(epsilon).rsqrt_().unsqueeze(1)
 
     def backward(grad: Tensor) -> tuple[Tensor, ...]:
@@ -34,7 +34,7 @@ def rms_norm(weight: Tensor, epsilon: float, rows: Tensor) -> StepResult:
     return (rows * scale).mul_(weight), backward
 
 
-def swiglu(gate: Tensor, up: Tensor) -> StepResult:
+def swiglu(gate: Tensor, up: Tensor) -> PreludeResult:
     activated = F.silu(gate)
 
     def backward(grad: Tensor) -> tuple[Tensor, ...]:
@@ -51,10 +51,10 @@ class _Adapter(NamedTuple):
 
 
 class Projections:
-    """Layers that all read one step's result. Each is an `nn.Linear`, or PEFT's plain LoRA around one."""
+    """Layers that all read one prelude's result. Each is an `nn.Linear`, or PEFT's plain LoRA around one."""
 
-    def __init__(self, step: Step, *layers: Any) -> None:
-        self.step = step
+    def __init__(self, prelude: Prelude, *layers: Any) -> None:
+        self.prelude = prelude
         self.linears = [FrozenLinear(getattr(layer, "base_layer", layer)) for layer in layers]
         self._adapted: list[tuple[Any, dict[str, _Adapter]]] = [
             (layer, _adapters_of(layer, index)) for index, layer in enumerate(layers) if is_plain_lora(layer)
@@ -68,7 +68,7 @@ class Projections:
 
     def outputs(self, inputs: Sequence[Tensor], adapters: list[_Adapter]) -> tuple[list[Tensor], list[Tensor]]:
         """Each layer's output, and each adapter's [tokens, rank] bottleneck."""
-        rows = self.step(*inputs)[0]
+        rows = self.prelude(*inputs)[0]
         outputs = [linear(rows) for linear in self.linears]
         bottlenecks = [F.linear(rows, adapter.down) for adapter in adapters]
         for adapter, bottleneck in zip(adapters, bottlenecks, strict=True):
@@ -86,7 +86,7 @@ def _adapters_of(layer: Any, index: int) -> dict[str, _Adapter]:
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, projections: Projections, adapters: list[_Adapter], *tensors: Tensor) -> tuple[Tensor, ...]:
-        """`tensors` are the step's inputs, and then the adapters' matrices, for autograd to see."""
+        """`tensors` are the prelude's inputs, and then the adapters' matrices, for autograd to see."""
         inputs = tensors[: len(tensors) - 2 * len(adapters)]
         outputs, bottlenecks = projections.outputs(inputs, adapters)
         ctx.projections, ctx.adapters = projections, adapters
@@ -96,7 +96,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved, count = ctx.saved_tensors, len(ctx.adapters)
-        rows, step_backward = ctx.projections.step(*saved[count:])
+        rows, prelude_backward = ctx.projections.prelude(*saved[count:])
         rows_grad, adapter_grads = torch.zeros_like(rows), []
         for adapter, bottleneck in zip(ctx.adapters, saved[:count], strict=True):
             grad = grads[adapter.layer]
@@ -105,4 +105,4 @@ class _Node(torch.autograd.Function):
             rows_grad.addmm_(bottleneck_grad, adapter.down)
         for grad, linear in zip(grads, ctx.projections.linears, strict=True):
             linear.add_input_gradient(rows_grad, grad)
-        return None, None, *step_backward(rows_grad), *adapter_grads
+        return None, None, *prelude_backward(rows_grad), *adapter_grads
