@@ -21,7 +21,7 @@ LAYERS = [
     {"step"},
     {"sampling", "analysis"},
     {"data", "model", "rl"},
-    {"grading", "storage"},
+    {"grading", "storage", "kernels"},
     {"settings"},
     {"records", "errors", "seeds", "terminal", "__init__"},
 ]

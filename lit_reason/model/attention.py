@@ -23,6 +23,7 @@ _CPU_KEY_BLOCK = 512  # the CPU's causal kernel skips only whole blocks of keys
 
 # (layer, query, key, value, scale) -> output. Tensors are [batch, heads, tokens, width].
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+Causal = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # like `causal_attention`
 
 
 def why_not_served(config: PreTrainedConfig) -> str | None:
@@ -63,7 +64,14 @@ def _causal_mask(own: int, total: int, dtype: torch.dtype, device: torch.device)
 
 
 def attend_packed(
-    batch: MicroBatch, opening: Opening | None, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+    causal: Causal,
+    batch: MicroBatch,
+    opening: Opening | None,
+    layer: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
 ) -> Tensor:
     """Each run of a micro-batch attends to itself and its ancestors. An opening stands in for the first run."""
     first = 0 if opening is None else 1
@@ -73,7 +81,7 @@ def attend_packed(
     outputs = []
     for run, own in enumerate(queries, first):
         seen = [_join([parts[i] for i in (*batch.ancestors[run], run)], 2) for parts in (keys, values)]
-        outputs.append(causal_attention(own, seen[0], seen[1], scale).transpose(1, 2))
+        outputs.append(causal(own, seen[0], seen[1], scale).transpose(1, 2))
     return _join(outputs, 1).transpose(1, 2)
 
 

@@ -1,19 +1,17 @@
 """Decoder layers for LoRA on a CPU in float32, which store half the activations and no float32 copy of the weights."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from lit_reason.kernels import library
+from lit_reason.kernels.rowwise import rms_norm, rotated, swiglu, unchanged
 from lit_reason.model.attention import Attend, why_not_served
-from lit_reason.model.frozen import can_prepack
-from lit_reason.model.host_memory import page_out, trim_heap
 from lit_reason.model.lora import is_plain_lora
-from lit_reason.model.projections import Projections, rms_norm, swiglu, unchanged
+from lit_reason.model.projections import Projections
 
 FUSED_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -24,40 +22,23 @@ def can_fuse(model: PreTrainedModel) -> bool:
         return False
     linear = (layer for name, layer in model.named_modules() if name.endswith(("_proj", "lm_head")))
     plain = all(type(layer) is nn.Linear or is_plain_lora(layer) for layer in linear)
-    return plain and model.dtype in (torch.bfloat16, torch.float16) and can_prepack()
+    return plain and model.dtype in (torch.bfloat16, torch.float16) and library.is_available()
 
 
-class FusedModel:
-    """Takes over the forward pass of each layer, and of the head. The model keeps its modules and weights."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        embedding, head = model.get_input_embeddings(), Projections(unchanged, model.get_output_embeddings())
-        embedding.register_forward_hook(lambda _, __, vectors: vectors.float())
-        model.get_output_embeddings().forward = functools.partial(_logits, head)
-        self._linears = list(head.linears)
-        for layer in model.base_model.layers:
-            layer.forward = fused = _FusedLayer(layer)
-            self._linears += [linear for part in fused.parts for linear in part.linears]
-        self.narrow_weights = {embedding.weight, *(linear.weight for linear in self._linears)}
-
-    @contextmanager
-    def prepacked(self) -> Iterator[None]:
-        """For sampling. Each stage holds one form of the weights: this one is made anew each time."""
-        try:
-            trim_heap()
-            for linear in self._linears:
-                linear.prepack()
-            page_out(self.narrow_weights)
-            trim_heap()
-            yield
-        finally:
-            for linear in self._linears:
-                linear.prepacked = []
-            trim_heap()
+def fuse(model: PreTrainedModel) -> set[Tensor]:
+    """Take over the forward pass of each layer, and of the head. Gives the weights that may now stay in 16 bits."""
+    embedding, head = model.get_input_embeddings(), Projections(unchanged, model.get_output_embeddings())
+    embedding.register_forward_hook(lambda _, __, vectors: vectors.float())
+    model.get_output_embeddings().forward = functools.partial(_logits, head)
+    narrow = {embedding.weight, *head.weights}
+    for layer in model.base_model.layers:
+        layer.forward = fused = _FusedLayer(layer)
+        narrow.update(weight for part in fused.parts for weight in part.weights)
+    return narrow
 
 
 def _logits(head: Projections, hidden: Tensor) -> Tensor:
-    return head(hidden.flatten(0, -2))[0].unflatten(0, hidden.shape[:-1])
+    return head(hidden.flatten(0, -2).contiguous())[0].unflatten(0, hidden.shape[:-1])
 
 
 class _FusedLayer:
@@ -78,7 +59,7 @@ class _FusedLayer:
         query, key, value = (part.view(by_head) for part in into_attention(rows))
         if self.head_norms:
             query, key = self.head_norms[0](query), self.head_norms[1](key)
-        query, key = _rotated(query, key, *position_embeddings)
+        query, key = rotated(query, *position_embeddings), rotated(key, *position_embeddings)
         attended = attend(self.index, query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), self.scale)
         rows = out_of_attention(attended.transpose(1, 2).reshape(rows.shape[0], -1))[0].add_(rows)
         return out_of_mlp(*into_mlp(rows))[0].add_(rows).view(hidden.shape)
@@ -86,10 +67,3 @@ class _FusedLayer:
 
 def _normed(norm: Any, *layers: nn.Module) -> Projections:
     return Projections(functools.partial(rms_norm, norm.weight, norm.variance_epsilon), *layers)
-
-
-def _rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
-    """Rotary positions for [batch, tokens, heads, width]."""
-    half = cos.shape[2] // 2
-    cos, sin = cos.unsqueeze(2), torch.cat([-sin[..., :half], sin[..., half:]], 2).unsqueeze(2)
-    return [(part * cos).addcmul_(part.roll(half, 3), sin) for part in (query, key)]

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_reason.kernels.linear import multiply
+
 # (tokens, vocabulary). A CPU wants a tile that stays in its cache, and an accelerator wants few launches.
 _CPU_TILE = (512, 1024)
 _ACCELERATOR_TILE = (2048, 32768)
@@ -20,11 +22,15 @@ class LogitShape:
     temperature: float = 1.0
     scale: float = 1.0
     cap: float | None = None
+    fused: bool = False  # the products go to our CPU kernel, which reads a head of 16 bits as it is
 
     def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, room: Tensor) -> tuple[Tensor, Tensor | None]:
         """A tile's logits, made in `room`, and the slope of the cap where there is one."""
         logits = room[: len(hidden) * len(weight)].view(len(hidden), len(weight))
-        if self.dtype == torch.float32 and bias is None:
+        if self.fused:
+            multiply(logits, hidden, weight.T)
+            logits = logits if bias is None else logits.add_(bias)
+        elif self.dtype == torch.float32 and bias is None:
             torch.mm(hidden, weight.T, out=logits)
         else:
             logits.copy_(torch.nn.functional.linear(hidden, weight, None if bias is None else bias.to(self.dtype)))
@@ -64,18 +70,20 @@ def _tile_room(hidden: Tensor, weight: Tensor) -> Tensor:
     return hidden.new_empty(min(tokens, len(hidden)) * min(words, len(weight)), dtype=torch.float32)
 
 
-def _weight_tiles(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+def _weight_tiles(weight: Tensor, shape: LogitShape) -> Iterator[tuple[slice, Tensor]]:
     """The head's rows in the type of the products. A tile that had to be cast overwrites the one before."""
     height = _tile_size(weight)[1]
-    cast = None if weight.dtype == dtype else torch.empty_like(weight[:height], dtype=dtype)
+    cast = None if shape.fused or weight.dtype == shape.dtype else torch.empty_like(weight[:height], dtype=shape.dtype)
     for words in _slices(len(weight), height):
         tile = weight[words]
         yield words, tile if cast is None else cast[: len(tile)].copy_(tile)
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """The product is in the type of `right`, and the sum in float32."""
-    if right.dtype == total.dtype:
+def _add_product(total: Tensor, left: Tensor, right: Tensor, shape: LogitShape) -> None:
+    """The product is in the shape's type, and the sum in float32."""
+    if shape.fused:
+        multiply(total, left, right, add=True)
+    elif right.dtype == total.dtype:
         total.addmm_(left, right)
     else:
         total += left.to(right.dtype) @ right
@@ -96,7 +104,7 @@ def _scan_vocabulary(
     total, moment, chosen, chosen_slope = (torch.zeros_like(top) for _ in range(4))
     rivals = hidden.new_zeros((len(hidden), hidden.shape[1] * differentiate), dtype=torch.float32)
     logit_room, mass_room = _tile_room(hidden, weight), _tile_room(hidden, weight)
-    for words, tile_weight in _weight_tiles(weight, shape.dtype):
+    for words, tile_weight in _weight_tiles(weight, shape):
         logits, slope = shape.logits(hidden, tile_weight, None if bias is None else bias[words], logit_room)
         column, inside = _find_targets(targets, words, logits.shape[1])
         chosen += logits.gather(1, column) * inside
@@ -110,7 +118,7 @@ def _scan_vocabulary(
             chosen_slope += inside if slope is None else slope.gather(1, column) * inside
             # The target's own term is added last, in float32: in bf16 it would drown its rivals when p is near 1.
             masses.scatter_(1, column, masses.gather(1, column) * ~inside)
-            _add_product(rivals.mul_(decay), masses if slope is None else masses.mul_(slope), tile_weight)
+            _add_product(rivals.mul_(decay), masses if slope is None else masses.mul_(slope), tile_weight, shape)
     normaliser = top + total.log()
     logprobs = (chosen - top) - total.log()
     if differentiate:
@@ -156,14 +164,14 @@ class _TokenLogprobs(torch.autograd.Function):
         factor = -shape.gain * upstream
         scaled_hidden, room = (factor * hidden).to(shape.dtype), _tile_room(hidden, weight)
         with torch.autocast(hidden.device.type, enabled=False):
-            for words, tile_weight in _weight_tiles(weight, shape.dtype):
+            for words, tile_weight in _weight_tiles(weight, shape):
                 tile_bias = None if bias is None else bias[words]
                 for rows in _slices(len(hidden), _tile_size(hidden)[0]):
                     logits, slope = shape.logits(hidden[rows], tile_weight, tile_bias, room)
                     column, inside = _find_targets(targets[rows], words, logits.shape[1])
                     errors = logits.sub_(normalisers[rows]).exp_().scatter_add_(1, column, -inside.float())
                     errors = errors if slope is None else errors * slope
-                    _add_product(weight_grad[words], errors.T, scaled_hidden[rows])
+                    _add_product(weight_grad[words], errors.T, scaled_hidden[rows], shape)
                     if bias_grad is not None:
                         bias_grad[words] += factor[rows, 0] @ errors
         if ctx.owner is not None:

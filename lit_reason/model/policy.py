@@ -11,9 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from lit_reason.errors import require
+from lit_reason.kernels import attention as fused_attention
 from lit_reason.model import loading
 from lit_reason.model.attention import Attend, attend_packed, causal_attention, why_not_served
-from lit_reason.model.fused import FusedModel, can_fuse
+from lit_reason.model.fused import can_fuse, fuse
 from lit_reason.model.lending import Opening, lend, same_opening
 from lit_reason.model.logprobs import LogitShape, token_logprobs
 from lit_reason.model.shards import for_saving, laid_out_like, whole
@@ -25,9 +26,10 @@ from lit_reason.settings import PolicySettings
 class Scorer(nn.Module):
     """A language model whose forward pass gives log-probs, not logits. It is the root of FSDP's units."""
 
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, whole_on_cpu: bool) -> None:
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, whole_on_cpu: bool, fused: bool = False) -> None:
         super().__init__()
-        self.model, self.dtype = model, dtype
+        self.model, self.dtype, self._fused = model, dtype, fused
+        self._causal = fused_attention.causal_attention if fused else causal_attention
         self.packs = why_not_served(model.config) is None  # else a micro-batch must hold one rollout
         # Sharded ranks must take the same passes, on a GPU one more pass may cost more than a prompt, and bf16 would
         # round the gathered gradients.
@@ -43,11 +45,13 @@ class Scorer(nn.Module):
     def forward(self, batch: MicroBatch, temperature: float, opening: Opening | None = None) -> tuple[Tensor, Tensor]:
         """[C] log-probs of the sampled tokens, and [C] entropies."""
         rest = slice(0 if opening is None else len(opening.hidden), None)
-        hidden = self._hidden(batch, rest, functools.partial(attend_packed, batch, opening))
+        hidden = self._hidden(batch, rest, functools.partial(attend_packed, self._causal, batch, opening))
         hidden = hidden if opening is None else torch.cat([opening.hidden, hidden])
         head, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        shape = LogitShape(self.dtype, temperature, scale, getattr(config, "final_logit_softcapping", None))
+        shape = LogitShape(
+            self.dtype, temperature, scale, getattr(config, "final_logit_softcapping", None), self._fused
+        )
         return token_logprobs(
             hidden[batch.predictors], head.weight, head.bias, batch.targets, shape, self._head_in_place
         )
@@ -65,7 +69,7 @@ class Scorer(nn.Module):
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             if seen is not None:
                 seen.append((key, value))
-            return causal_attention(query, key, value, scale)
+            return self._causal(query, key, value, scale)
 
         hidden = self._hidden(batch, slice(batch.run_lengths[0]), attend)
         opening = Opening(hidden, *zip(*seen or (), strict=True))
@@ -100,12 +104,11 @@ class Policy(nn.Module):
         if settings.lora_rank:
             self.lora_config = loading.add_adapters(model, source, settings, reference).active_peft_config
         adapted, whole_on_cpu = settings.lora_rank > 0, mesh is None and device.type == "cpu"
-        fuses = adapted and whole_on_cpu and dtype == torch.float32 and can_fuse(model)
-        self.fused = FusedModel(model) if fuses else None
+        self.fused = adapted and whole_on_cpu and dtype == torch.float32 and can_fuse(model)
+        narrow = fuse(model) if self.fused else set()
         if settings.activation_checkpointing:
             loading.checkpoint_activations(model)
-        self.scorer = Scorer(model, dtype, whole_on_cpu)
-        narrow = self.fused.narrow_weights if self.fused else set()
+        self.scorer = Scorer(model, dtype, whole_on_cpu, self.fused)
         loading.place(self.scorer, model, dtype, mesh, merge=not adapted, widen=learns or adapted, untouched=narrow)
         self.frozen_copy = None
         if reference and not settings.lora_rank:

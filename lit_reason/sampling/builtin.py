@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from lit_reason.errors import require
 from lit_reason.model.attention import why_not_served
+from lit_reason.model.host_memory import trim_heap
 from lit_reason.model.policy import Policy, compute_in
 from lit_reason.records import Rollout
 from lit_reason.sampling.engine import Engine, decode
@@ -33,7 +34,7 @@ class BuiltinSampler(Sampler):
         max_rollouts: The most rollouts decoded together; null is 64 on a CPU and 512 on a GPU.
         kv_gib: The most memory for keys and values, in GiB; null is 70% of what is free.
         merge: Sample from a copy with LoRA merged in. False makes no copy, which is slower and saves memory.
-            Null merges too, unless the layers are fused (LoRA on a CPU): it then prepacks the frozen weights.
+            Null merges too, unless the layers are fused (LoRA on a CPU), which are faster without.
         compile: Compile the decode step with static shapes, and on a GPU replay it as a CUDA graph.
     """
 
@@ -56,7 +57,7 @@ class BuiltinSampler(Sampler):
 
     def merges(self, policy: Policy) -> bool:
         if self.merge is None:
-            return policy.fused is None or self.compiled is not None
+            return not policy.fused or self.compiled is not None
         return self.merge
 
     @contextmanager
@@ -67,14 +68,14 @@ class BuiltinSampler(Sampler):
             log.warning("Sampling falls back to transformers' generate, which is slower: %s.", self._obstacle)
             self._warned = True
         self._merged = self.merges(policy)
-        with ExitStack() as stack:
-            stack.callback(setattr, self, "_model", None)
-            self._model = policy.model
-            if self._merged:
-                self._model = merged_copy(policy, can_pack(policy) and not self.compiled)
-            elif policy.fused and self.merge is None:
-                stack.enter_context(policy.fused.prepacked())
+        self._fused = policy.fused and not self._merged
+        trim_heap()
+        try:
+            self._model = merged_copy(policy, can_pack(policy) and not self.compiled) if self._merged else policy.model
             yield
+        finally:
+            self._model = None
+            trim_heap()
 
     @torch.no_grad()
     def sample(
@@ -92,10 +93,10 @@ class BuiltinSampler(Sampler):
                     groups.append(generate_group(self._model, request, sampling, tick))
                 return groups
             burst = self.burst or (1 if self._device.type == "cpu" else 16)
-            engine = Engine(
-                self._model, requests, sampling, *self._shelves(self._model, requests), burst, self.compiled
-            )
-            if self.compiled:
+            compiled = None if self._fused else self.compiled  # fused layers are C++ already, and cannot be traced
+            shelves = self._shelves(self._model, requests)
+            engine = Engine(self._model, self._fused, requests, sampling, *shelves, burst, compiled)
+            if compiled:
                 with torch._dynamo.config.patch(recompile_limit=256):  # one graph for each pair of rows and width
                     return engine.run(progress)
             with torch.inference_mode():

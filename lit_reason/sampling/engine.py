@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from lit_reason.kernels.attention import NewTokenAttention
+from lit_reason.model.attention import Attend
 from lit_reason.records import Rollout
 from lit_reason.rl.micro_batches import shared_start
 from lit_reason.sampling.drawing import draw, through_stop
@@ -30,6 +32,7 @@ class _Row:
 
 def decode(
     model: PreTrainedModel,
+    fused: bool,
     prompts: Shelf,
     own: Shelf,
     seating: Seating,
@@ -41,7 +44,11 @@ def decode(
     top_p: float,
 ) -> tuple[Tensor, Tensor]:
     """The next token of each row, and its log-prob. It reads nothing back from the device, and compiles whole."""
-    attend = DecodeAttention(prompts, own, seating, lengths, widths)
+    attend: Attend = (
+        NewTokenAttention(prompts, own, seating.slot, seating.prompt_length, lengths)
+        if fused
+        else DecodeAttention(prompts, own, seating, lengths, widths)
+    )
     positions = (seating.prompt_length + lengths)[:, None]
     hidden = model.base_model(input_ids=tokens[:, None], position_ids=positions, attend=attend, use_cache=False)[0]
     return draw(model.get_output_embeddings()(hidden[:, 0]), uniforms, temperature, top_p)
@@ -57,6 +64,7 @@ class Engine:
     def __init__(
         self,
         model: PreTrainedModel,
+        fused: bool,
         requests: Sequence[Request],
         sampling: Sampling,
         prompts: Shelf,
@@ -64,7 +72,7 @@ class Engine:
         burst: int,
         compiled: Callable[..., tuple[Tensor, Tensor]] | None,
     ) -> None:
-        self.model, self.requests, self.sampling = model, requests, sampling
+        self.model, self.fused, self.requests, self.sampling = model, fused, requests, sampling
         self.prompts, self.own, self.burst, self.compiled = prompts, own, burst, compiled
         self.device = own.keys[0].device
         self.waiting = deque(
@@ -128,12 +136,15 @@ class Engine:
             widths = (self.prompts.capacity, min(_power_of_two(max(widths[1], 256)), self.own.capacity))
         else:
             occupant = occupant[: state[:, 0].max() + 1]
-        self.own.open(len(state), widths[1])
+        if not self.fused:  # the kernel reads no place that is not in use
+            self.own.open(len(state), widths[1])
 
         # Through lists, so that strides are always the same: another stride would be another compiled graph.
         slot, member, prompt_length, lengths, tokens = (torch.tensor(c, device=self.device) for c in state.T.tolist())
         seating = Seating(slot, member, prompt_length, torch.tensor(occupant, device=self.device))
-        step = functools.partial(self.compiled or decode, self.model, self.prompts, self.own, seating, widths)
+        step = functools.partial(
+            self.compiled or decode, self.model, self.fused, self.prompts, self.own, seating, widths
+        )
         drawn, logprobs = [], []
         for offset, shares in enumerate(torch.tensor(uniforms.tolist(), dtype=torch.float64, device=self.device)):
             tokens, logprob = step(tokens, lengths + offset, shares, self.sampling.temperature, self.sampling.top_p)

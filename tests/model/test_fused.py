@@ -1,12 +1,11 @@
 """Fused layers on 16-bit weights against PEFT on a float32 model."""
 
-import numpy as np
 import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from lit_reason.model import frozen
+from lit_reason.kernels import library
 from lit_reason.model.fused import FUSED_MODEL_TYPES
 from lit_reason.rl.micro_batches import pack
 from lit_reason.sampling.builtin import BuiltinSampler
@@ -16,14 +15,8 @@ from tests.runs.workshop import save_trained_adapter
 from tests.sampling.test_builtin import assert_logprobs_match, requests, sample, tokens_of
 from tests.tiny import load_policy, save_tiny_model
 
-pytestmark = pytest.mark.skipif(not frozen.can_prepack(), reason="only x86 has FBGEMM")
+pytestmark = pytest.mark.skipif(not library.is_supported(), reason="the kernels are for Linux on x86")
 BATCHES = [pack(LESSONS[part], torch.device("cpu")) for part in (slice(1), slice(1, 3), slice(3, None))]
-
-
-@pytest.fixture(autouse=True)
-def uneven_blocks(monkeypatch):
-    monkeypatch.setattr(frozen, "_BLOCK_ENTRIES", 40 * 32)
-    monkeypatch.setattr(frozen, "_local", type(frozen._local)())
 
 
 def save_narrow_model(folder, model_type="llama", dtype=torch.bfloat16, **changes):
@@ -120,21 +113,3 @@ def test_the_decode_step_still_compiles_whole(merge, tmp_path):
     sampler.compiled = torch.compile(decode, fullgraph=True, dynamic=False, backend="eager")
     asked = requests(1, 1, limit=4)
     assert tokens_of(sample(policy, asked, sampler=sampler)) == tokens_of(sample(policy, asked))
-
-
-@pytest.mark.parametrize("merge", [None, True, False])
-def test_only_the_default_prepacks_and_only_while_it_serves(merge, tmp_path):
-    policy = load_policy(save_narrow_model(tmp_path), lora_rank=2)
-    with BuiltinSampler(merge=merge).serving(policy):
-        assert {bool(linear.prepacked) for linear in policy.fused._linears} == {merge is None}
-    assert not any(linear.prepacked for linear in policy.fused._linears)
-
-
-def test_prepacking_keeps_bf16_weights_of_any_usual_size():
-    layer = torch.nn.Linear(32, 50, bias=False).bfloat16().requires_grad_(False)
-    layer.weight.copy_(torch.from_numpy(np.geomspace(1e-12, 6e4, 32 * 50)).view(50, 32))
-    linear, wide = frozen.FrozenLinear(layer), layer.weight.float().T
-    assert torch.equal(linear(torch.eye(32)), wide)
-    linear.prepack()
-    error = (linear(torch.eye(32)) - wide).abs()
-    assert error.max() <= 2**-25 and not error[wide >= 2**-17].any()

@@ -1,0 +1,1 @@
+"""C++ kernels for LoRA on a CPU, each with a thin Python face."""

@@ -1,0 +1,211 @@
+// Causal attention, a block of scores at a time. The query heads that share a KV head are rows of one product.
+#include "product.h"
+
+constexpr long QUERY_BLOCK = 96, KEY_BLOCK = 256;
+constexpr long DECODED_TOGETHER = 8;  // rollouts side by side, which read their prompt once if it is the same
+
+// A float32 tensor of [heads, tokens, width].
+struct Heads {
+  float* data;
+  long heads, tokens, width, head_stride, token_stride;
+
+  Matrix operator[](long head) const { return {(char*)(data + head * head_stride), tokens, width, token_stride, 1, FLOAT32}; }
+};
+
+// Some tokens' query heads of one KV head, as rows in the order [token, head].
+struct Queries {
+  long kv_head, group, first_token, tokens;
+
+  long rows() const { return tokens * group; }
+  float* in(const Heads& tensor, long row) const { return tensor[kv_head * group + row % group][first_token + row / group]; }
+  Matrix gather(const Heads& tensor, float scale, Room& room) const {
+    const Matrix gathered = room.matrix(rows(), tensor.width);
+    for (long row = 0; row < rows(); row++) scale_row(gathered[row], in(tensor, row), scale, tensor.width);
+    return gathered;
+  }
+  static void scale_row(float* to, const float* from, float scale, long width) {
+    by_vectors(width, [=](long i, long count) { store(to + i, load(from + i, count) * scale, count); });
+  }
+};
+
+// Turns the first `seen` scores into e^(score - top) and the others into 0. Gives their sum.
+static float exponentiate(float* scores, long seen, long length, float top) {
+  Vector total = {};
+  by_vectors(seen, [&](long i, long count) {
+    const Vector masses = exponential(load(scores + i, count, -INFINITY) - top);
+    store(scores + i, masses, count), total += masses;
+  });
+  std::fill(scores + seen, scores + length, 0.f);
+  return sum(total);
+}
+
+static float largest(const float* scores, long length, float at_least) {
+  Vector tops = filled(at_least);
+  by_vectors(length, [&](long i, long count) {
+    const Vector next = load(scores + i, count, at_least);
+    tops = next > tops ? next : tops;
+  });
+  for (int lane = 0; lane < LANES; lane++) at_least = std::max(at_least, tops[lane]);
+  return at_least;
+}
+
+// A running softmax over the keys that the queries have read so far.
+class Reading {
+  const Queries which;
+  Matrix queries, sums;
+  std::vector<float> tops, totals;
+
+ public:
+  Reading(Queries which, const Heads& query, float scale)
+      : which(which), tops(which.rows(), -INFINITY), totals(which.rows(), 0) {
+    static thread_local Room query_room, sum_room;
+    queries = which.gather(query, scale, query_room), sums = sum_room.matrix(which.rows(), query.width);
+    std::fill(sums[0], sums[sums.rows], 0.f);
+  }
+
+  // For `tokens` tokens from `first_token` on. The first of them sees `seen` keys, and each later one a key more.
+  void read(long first_token, long tokens, Matrix keys, Matrix values, long seen) {
+    static thread_local Room room;
+    const long first = (first_token - which.first_token) * which.group, rows = tokens * which.group;
+    for (long start = 0; start < keys.rows; start += KEY_BLOCK) {
+      const Matrix block = keys.rows_from(start, KEY_BLOCK), scores = room.matrix(rows, block.rows);
+      multiply_alone(scores, queries.rows_from(first, rows), block.transposed(), 1, false);
+      for (long row = 0; row < rows; row++) {
+        const long visible = std::clamp(seen + row / which.group - start, 0L, block.rows), own = first + row;
+        const float top = largest(scores[row], visible, tops[own]), decay = std::exp(tops[own] - top);
+        totals[own] = totals[own] * decay + exponentiate(scores[row], visible, block.rows, top), tops[own] = top;
+        Queries::scale_row(sums[own], sums[own], decay, sums.columns);
+      }
+      multiply_alone(sums.rows_from(first, rows), scores, values.rows_from(start, block.rows), 1, true);
+    }
+  }
+
+  void write(const Heads& out) const {
+    for (long row = 0; row < sums.rows; row++) Queries::scale_row(which.in(out, row), sums[row], 1 / totals[row], out.width);
+  }
+  void write_normalisers(const Heads& out) const {
+    for (long row = 0; row < sums.rows; row++) which.in(out, row)[0] = tops[row], which.in(out, row)[1] = totals[row];
+  }
+};
+
+// The queries are the last tokens of the sequence. `normalisers` gets each softmax's top score and its total.
+extern "C" void attend(const Heads& query, const Heads& key, const Heads& value, float scale, const Heads& out,
+                       const Heads& normalisers) {
+  const long group = query.heads / key.heads, together = divide_up(QUERY_BLOCK, group), before = key.tokens - query.tokens;
+#pragma omp parallel for collapse(2) schedule(dynamic)
+  for (long head = 0; head < key.heads; head++)
+    for (long first = (query.tokens - 1) / together * together; first >= 0; first -= together) {  // the longest first
+      const long tokens = std::min(together, query.tokens - first), end = before + first + tokens;
+      Reading reading({head, group, first, tokens}, query, scale);
+      reading.read(first, tokens, key[head].rows_from(0, end), value[head], before + first + 1);
+      reading.write(out), reading.write_normalisers(normalisers);
+    }
+}
+
+struct Gradients {
+  Heads out, query, key, value;
+};
+
+// Writes the queries' gradients, and adds their part to the keys' and the values'.
+static void attend_block_back(Queries which, const Heads& query, Matrix keys, Matrix values, float scale,
+                              const Heads& out, const Heads& normalisers, const Gradients& grads, Matrix key_grads,
+                              Matrix value_grads) {
+  static thread_local Room rooms[5];
+  const long rows = which.rows(), seen = keys.rows - which.tokens + 1;
+  const Matrix queries = which.gather(query, scale, rooms[0]), out_grads = which.gather(grads.out, 1, rooms[1]);
+  const Matrix query_grads = rooms[2].matrix(rows, query.width);
+  std::vector<float> means(rows);  // of the gradient of a row's masses
+  for (long row = 0; row < rows; row++) {
+    // Dividing by the softmax's total here saves dividing each mass.
+    const float share = 1 / which.in(normalisers, row)[1];
+    Queries::scale_row(out_grads[row], out_grads[row], share, out.width);
+    means[row] = dot(out_grads[row], which.in(out, row), out.width);
+  }
+  for (long start = 0; start < keys.rows; start += KEY_BLOCK) {
+    const Matrix block = keys.rows_from(start, KEY_BLOCK);
+    const Matrix masses = rooms[3].matrix(rows, block.rows), score_grads = rooms[4].matrix(rows, block.rows);
+    multiply_alone(masses, queries, block.transposed(), 1, false);
+    multiply_alone(score_grads, out_grads, values.rows_from(start, block.rows).transposed(), 1, false);
+    for (long row = 0; row < rows; row++) {
+      float *mass = masses[row], *grad = score_grads[row], mean = means[row];
+      const long visible = std::clamp(seen + row / which.group - start, 0L, block.rows);
+      exponentiate(mass, visible, block.rows, which.in(normalisers, row)[0]);
+      by_vectors(block.rows, [=](long i, long n) { store(grad + i, load(mass + i, n) * (load(grad + i, n) - mean), n); });
+    }
+    multiply_alone(value_grads.rows_from(start, block.rows), masses.transposed(), out_grads, 1, true);
+    multiply_alone(key_grads.rows_from(start, block.rows), score_grads.transposed(), queries, 1, true);
+    multiply_alone(query_grads, score_grads, block, 1, start > 0);
+  }
+  for (long row = 0; row < rows; row++) Queries::scale_row(which.in(grads.query, row), query_grads[row], scale, out.width);
+}
+
+// Each thread gathers the keys' and values' gradients apart, and they are added in a fixed order: a run repeats exactly.
+extern "C" void attend_back(const Heads& query, const Heads& key, const Heads& value, float scale, const Heads& out,
+                            const Heads& normalisers, const Gradients& grads) {
+  const long group = query.heads / key.heads, together = divide_up(QUERY_BLOCK, group), before = key.tokens - query.tokens;
+  std::vector<Matrix> gathered(omp_get_max_threads());
+#pragma omp parallel
+  {
+    const long threads = omp_get_num_threads(), thread = omp_get_thread_num();
+    Room room;
+    const Matrix own = gathered[thread] = room.matrix(2 * key.tokens, key.width);
+    for (long head = 0; head < key.heads; head++) {
+      std::fill(own[0], own[own.rows], 0.f);
+      for (long block = 0; block * together < query.tokens; block++) {
+        const long turn = block % (2 * threads);  // there and back, since later blocks see more keys
+        if (thread != std::min(turn, 2 * threads - 1 - turn)) continue;
+        const Queries which = {head, group, block * together, std::min(together, query.tokens - block * together)};
+        attend_block_back(which, query, key[head].rows_from(0, before + which.first_token + which.tokens), value[head],
+                          scale, out, normalisers, grads, own, own.rows_from(key.tokens, key.tokens));
+      }
+#pragma omp barrier
+#pragma omp for
+      for (long row = 0; row < own.rows; row++) {
+        float* total = row < key.tokens ? grads.key[head][row] : grads.value[head][row - key.tokens];
+        by_vectors(key.width, [&](long i, long count) {
+          Vector parts = {};
+          for (long other = 0; other < threads; other++) parts += load(gathered[other][row] + i, count);
+          store(total + i, parts, count);
+        });
+      }
+    }
+  }
+}
+
+// What all layers of a decode step share. Stores are dense [slots, KV heads, room, width].
+struct Decoding {
+  long rollouts, kv_heads, width, prompt_room, own_room;
+  const long *slots, *prompt_lengths, *lengths;  // of each rollout
+};
+
+// Stores one new token of each rollout, and attends over its prompt and its own tokens.
+extern "C" void attend_new_tokens(const Decoding& step, long heads, float* query, const float* key, const float* value,
+                                  float scale, float* prompt_keys, float* prompt_values, float* own_keys,
+                                  float* own_values, float* out) {
+  const long width = step.width, kv_heads = step.kv_heads;
+  const long together = std::min(DECODED_TOGETHER, divide_up(step.rollouts, omp_get_max_threads()));
+  auto by_head = [&](float* rows) { return Heads{rows, heads, step.rollouts, width, width, heads * width}; };
+#pragma omp parallel for collapse(2) schedule(dynamic)
+  for (long first = 0; first < step.rollouts; first += together)
+    for (long head = 0; head < kv_heads; head++) {
+      auto stored = [&](float* store, long slot, long room, long length) {
+        return dense(store + (slot * kv_heads + head) * room * width, length, width);
+      };
+      const long end = std::min(first + together, step.rollouts);
+      Reading reading({head, heads / kv_heads, first, end - first}, by_head(query), scale);
+      for (long row = first, alike; row < end; row += alike) {
+        const long slot = step.slots[row], length = step.prompt_lengths[row];
+        for (alike = 1; row + alike < end && step.slots[row + alike] == slot;) alike++;
+        reading.read(row, alike, stored(prompt_keys, slot, step.prompt_room, length),
+                     stored(prompt_values, slot, step.prompt_room, length), length);
+      }
+      for (long row = first; row < end; row++) {
+        const long length = step.lengths[row] + 1, source = (row * kv_heads + head) * width;
+        const Matrix keys = stored(own_keys, row, step.own_room, length);
+        const Matrix values = stored(own_values, row, step.own_room, length);
+        std::copy_n(key + source, width, keys[length - 1]), std::copy_n(value + source, width, values[length - 1]);
+        reading.read(row, 1, keys, values, length);
+      }
+      reading.write(by_head(out));
+    }
+}

@@ -1,0 +1,104 @@
+"""Compiling the kernels on first use, and calling them. They need no header of torch's, so it takes seconds."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+_FOLDER = Path(__file__).parent
+_FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", "-mavx2", "-mfma", "-mf16c")
+_FLAGS_BY_CAPABILITY = {"AVX2": ("-DLANES=8",), "AVX512": ("-DLANES=16", "-mavx512f")}
+
+
+class Unavailable(Exception):
+    """Why the kernels cannot be used here."""
+
+
+def is_supported() -> bool:
+    on_x86_linux = sys.platform == "linux" and platform.machine() == "x86_64"
+    return on_x86_linux and torch.backends.cpu.get_cpu_capability() in _FLAGS_BY_CAPABILITY
+
+
+@functools.cache
+def is_available() -> bool:
+    if not is_supported():
+        return False
+    try:
+        loaded()
+    except Unavailable as error:
+        log.warning("LoRA runs without the CPU kernels, more slowly and in more memory: %s", error)
+        return False
+    return True
+
+
+@functools.cache
+def loaded() -> ctypes.CDLL:
+    return build(_FLAGS_BY_CAPABILITY[torch.backends.cpu.get_cpu_capability()])
+
+
+def build(flags: Sequence[str]) -> ctypes.CDLL:
+    """From the user's cache, where a library is named after all that it was made from."""
+    command = [*shlex.split(os.environ.get("CXX") or "g++"), *_FLAGS, *flags]
+    sources = sorted([*_FOLDER.glob("*.cpp"), *_FOLDER.glob("*.h")])
+    made_from = repr([command, platform.libc_ver(), *(source.read_bytes() for source in sources)])
+    name = f"kernels-{hashlib.sha256(made_from.encode()).hexdigest()[:16]}.so"
+    with suppress(OSError, RuntimeError):  # not there yet, or damaged, or the user has no home
+        return ctypes.CDLL(str(_cache() / name))
+    with _workplace() as folder:
+        path = Path(folder) / name
+        _compile(command, [source for source in sources if source.suffix == ".cpp"], path)
+        try:
+            library = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise Unavailable(f"{error}. Set XDG_CACHE_HOME to a folder from which programs may run.") from error
+        with suppress(OSError, RuntimeError):
+            path.replace(_cache() / name)  # all at once, since other ranks may be looking
+        return library
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "lit-reason"
+
+
+def _workplace() -> tempfile.TemporaryDirectory[str]:
+    with suppress(OSError, RuntimeError):
+        _cache().mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(dir=_cache(), ignore_cleanup_errors=True)
+    return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+
+
+def _compile(command: list[str], sources: list[Path], output: Path) -> None:
+    if not shutil.which(command[0]):
+        raise Unavailable(f"{command[0]} was not found. Install g++, or name a C++ compiler in CXX.")
+    result = subprocess.run([*command, *map(str, sources), "-o", str(output)], capture_output=True, text=True)
+    if result.returncode:
+        cause = next((line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}")
+        raise Unavailable(f"{command[0]} failed ({cause}). Name g++ 11 or later in CXX.")
+
+
+@functools.cache
+def kernel(name: str, signature: str) -> Callable[..., None]:
+    """In the signature, `p` is a pointer or a reference, `n` a long, `f` a float and `b` a bool."""
+    types = {"p": ctypes.c_void_p, "n": ctypes.c_long, "f": ctypes.c_float, "b": ctypes.c_bool}
+    return ctypes.CFUNCTYPE(None, *(types[letter] for letter in signature))((name, loaded()))
+
+
+def address(tensor: Tensor) -> int:
+    """Of a dense float32 tensor, which the caller must keep alive. A kernel would read any other as garbage."""
+    assert tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous()
+    return tensor.data_ptr()

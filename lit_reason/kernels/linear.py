@@ -1,0 +1,94 @@
+"""Float32 products with matrices that may stay in the 16 bits they were published in. Widening them is exact."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import byref, c_float, c_long, c_void_p
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from lit_reason.kernels.library import address, kernel
+
+_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class _Matrix(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *((name, c_long) for name in ("rows", "columns", "row_stride", "column_stride", "type")),
+    )
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        assert tensor.is_cpu and tensor.numel() and 1 in tensor.stride()
+        return cls(tensor.data_ptr(), *tensor.shape, *tensor.stride(), _TYPES.index(tensor.dtype))
+
+
+class _Layer(ctypes.Structure):
+    _fields_ = (("weight", _Matrix), ("down", _Matrix), ("up", _Matrix), ("place", c_long), ("scale", c_float))
+
+
+class _Layers(ctypes.Structure):
+    _fields_ = (("first", ctypes.POINTER(_Layer)), ("count", c_long), ("inputs", c_long), ("ranks", c_long))
+
+
+def multiply(out: Tensor, left: Tensor, right: Tensor, add: bool = False) -> None:
+    """out = left @ right, or with `add` out += that. Only `right` may have 16 bits."""
+    assert out.dtype is left.dtype is torch.float32 and out.stride(1) == 1
+    assert out.shape == (left.shape[0], right.shape[1]) and left.shape[1] == right.shape[0]
+    kernel("multiply", "pppb")(*(byref(_Matrix.of(tensor)) for tensor in (out, left, right)), add)
+
+
+class Adapter(NamedTuple):
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+    scale: float
+
+
+class Linears:
+    """Frozen [outputs, inputs] weights that read the same rows, each with a LoRA adapter or none."""
+
+    def __init__(self, weights: Sequence[Tensor], adapters: Sequence[Adapter | None]) -> None:
+        self._weights, self._adapters = weights, adapters
+        self.trained = [matrix for adapter in adapters if adapter for matrix in (adapter.down, adapter.up)]
+        self._widths = [len(weight) for weight in weights]
+        self._matrices, self._addresses = [*weights, *self.trained], [0]
+
+    def forward(self, rows: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Each layer's output, and the adapters' [tokens, ranks] bottlenecks side by side."""
+        layers, (tokens, inputs) = self._described(), rows.shape
+        assert inputs == layers.inputs
+        outputs = [rows.new_empty((tokens, width)) for width in self._widths]
+        bottlenecks = rows.new_empty((tokens, layers.ranks))
+        kernel("project", "pnppp")(byref(layers), tokens, address(rows), address(bottlenecks), _addresses(outputs))
+        return outputs, bottlenecks
+
+    def backward(self, rows: Tensor, bottlenecks: Tensor, grads: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """The gradient of the rows, and those of the `trained` matrices."""
+        grads = [grad.contiguous() for grad in grads]
+        rows_grad, bottleneck_grads = torch.empty_like(rows), torch.empty_like(bottlenecks)
+        shapes = [shape for adapter in self._adapters if adapter for shape in (adapter.down.shape, adapter.up.T.shape)]
+        adapter_grads = [rows.new_empty(shape) for shape in shapes]
+        kernel("project_back", "pnpppppp")(
+            *(byref(self._described()), len(rows), address(rows), address(bottlenecks), _addresses(grads)),
+            *(address(bottleneck_grads), address(rows_grad), _addresses(adapter_grads)),
+        )
+        return rows_grad, [grad.T if index % 2 else grad for index, grad in enumerate(adapter_grads)]
+
+    def _described(self) -> _Layers:
+        """Describing takes longer than a decode step's smaller products, so it is done only when a matrix has moved."""
+        addresses = [matrix.data_ptr() for matrix in self._matrices]
+        if addresses != self._addresses:
+            layers, ranks = (_Layer * len(self._weights))(), 0
+            for layer, weight, adapter in zip(layers, self._weights, self._adapters, strict=True):
+                layer.weight, layer.place = _Matrix.of(weight), ranks
+                if adapter:
+                    layer.down, layer.up, layer.scale = _Matrix.of(adapter.down), _Matrix.of(adapter.up), adapter.scale
+                    ranks += len(adapter.down)
+            self._layers, self._addresses = _Layers(layers, len(layers), self._weights[0].shape[1], ranks), addresses
+        return self._layers
+
+
+def _addresses(tensors: Sequence[Tensor]) -> ctypes.Array[c_void_p]:
+    return (c_void_p * len(tensors))(*map(address, tensors))

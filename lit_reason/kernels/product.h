@@ -1,0 +1,95 @@
+// Matrix products in float32, whose right side may be stored in 16 bits.
+#pragma once
+#include "panels.h"
+
+constexpr long TILE_ROWS = 6;  // twelve sums, a panel's two vectors and one entry fit AVX2's sixteen registers
+constexpr long BLOCK_DEPTH = 768, BLOCK_WIDTH = 64;  // of the right side: a block stays in the second-level cache
+constexpr long OWN_ROWS = 48;  // with this many each, threads share out the rows and all lay out the whole right side
+
+// Memory that will be read next. It is asked for at an even pace, while the present block is multiplied.
+struct Ahead {
+  const char* place;
+  long pace;  // bytes for each row of a panel
+};
+
+// ROWS rows of `out` from `top` on, a panel at a time.
+template <int ROWS>
+void multiply_rows(const Matrix& out, const Matrix& left, long top, const float* panel, float scale, bool add,
+                   Ahead& ahead) {
+  const long row_stride = left.row_stride, step = left.column_stride, out_stride = out.row_stride, pace = ahead.pace;
+  for (long column = 0; column < out.columns; column += PANEL) {
+    Vector sums[2 * ROWS];
+    UNROLLED for (Vector& sum : sums) sum = Vector{};
+    const float* entries = left[top];
+    const char* wanted = ahead.place;
+    for (const float* end = panel + left.columns * PANEL; panel != end; panel += PANEL, entries += step) {
+      __builtin_prefetch(wanted += pace, 0, 2);
+      Vector first = load(panel), second = load(panel + LANES);
+      UNROLLED for (int row = 0; row < ROWS; row++) {
+        sums[2 * row] += entries[row * row_stride] * first;
+        sums[2 * row + 1] += entries[row * row_stride] * second;
+      }
+    }
+    ahead.place = wanted;
+    const long columns = out.columns - column;
+    float* corner = out[top] + column;
+    auto place = [=](int i) { return corner + i / 2 * out_stride + i % 2 * LANES; };
+    if (columns < PANEL) {
+      float edge[ROWS][PANEL];
+      UNROLLED for (int i = 0; i < 2 * ROWS; i++) store(edge[i / 2] + i % 2 * LANES, sums[i]);
+      for (int row = 0; row < ROWS; row++, corner += out_stride)
+        for (long i = 0; i < columns; i++) corner[i] = edge[row][i] * scale + (add ? corner[i] : 0);
+    } else if (add) {
+      UNROLLED for (int i = 0; i < 2 * ROWS; i++) store(place(i), sums[i] * scale + load(place(i)));
+    } else {
+      UNROLLED for (int i = 0; i < 2 * ROWS; i++) store(place(i), sums[i] * scale);
+    }
+  }
+}
+
+inline void multiply_block(const Matrix& out, const Matrix& left, const Matrix& block, float scale, bool add,
+                           Ahead& ahead) {
+  static constexpr decltype(&multiply_rows<1>) by_height[TILE_ROWS] = {
+      multiply_rows<1>, multiply_rows<2>, multiply_rows<3>, multiply_rows<4>, multiply_rows<5>, multiply_rows<6>};
+  static thread_local Room room;
+  float* panels = room.matrix(BLOCK_DEPTH, BLOCK_WIDTH)[0];
+  lay_out(block, panels);
+  // Tiles are of even height, because one of few rows would wait on its own sums.
+  for (long top = 0, tiles = divide_up(out.rows, TILE_ROWS), height; tiles; top += height, tiles--) {
+    height = divide_up(out.rows - top, tiles);
+    by_height[height - 1](out, left, top, panels, scale, add, ahead);
+  }
+}
+
+// out = scale * left @ right, or with `add` out += that. On one thread, and no side may be empty.
+inline void multiply_alone(Matrix out, Matrix left, Matrix right, float scale, bool add) {
+  const long depth = divide_up(right.rows, 8 * divide_up(right.rows, BLOCK_DEPTH)) * 8;
+  // `right` is read in the order in which it is stored: a strip of rows, or of columns, at a time.
+  const bool by_rows = right.column_stride == 1;
+  const Matrix stored = by_rows ? right : right.transposed();
+  const long width = by_rows ? BLOCK_WIDTH : BLOCK_WIDTH / 2;
+  const long strip = by_rows ? depth : width, stretch = by_rows ? width : depth;
+  const long pace = divide_up(PANEL * right.entry_bytes(), divide_up(out.rows, TILE_ROWS));
+  for (long first = 0; first < stored.rows; first += strip) {
+    Ahead ahead = {stored.at(first + strip, 0), stored.row_stride == stored.columns ? pace : 0};
+    if (first + strip >= stored.rows || !ahead.pace) ahead = {left.data, 0};
+    for (long along = 0; along < stored.columns; along += stretch) {
+      const long row = by_rows ? first : along, column = by_rows ? along : first;
+      const Matrix block = right.rows_from(row, depth).columns_from(column, width);
+      multiply_block(out.columns_from(column, width), left.columns_from(row, depth), block, scale, add || row, ahead);
+    }
+  }
+}
+
+// The calling thread's share of a product. Shares depend on the shape of `out` alone, so threads need not wait for
+// each other between two products into the same matrix.
+inline void multiply_share(Matrix out, Matrix left, Matrix right, float scale, bool add) {
+  const long threads = omp_get_num_threads(), thread = omp_get_thread_num(), panels = divide_up(out.columns, PANEL);
+  if (out.rows >= OWN_ROWS * threads || panels < threads) {
+    const long first = out.rows * thread / threads, count = out.rows * (thread + 1) / threads - first;
+    if (count) multiply_alone(out.rows_from(first, count), left.rows_from(first, count), right, scale, add);
+  } else {
+    const long first = panels * thread / threads * PANEL, count = panels * (thread + 1) / threads * PANEL - first;
+    multiply_alone(out.columns_from(first, count), left, right.columns_from(first, count), scale, add);
+  }
+}
