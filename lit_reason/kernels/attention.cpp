@@ -9,22 +9,27 @@ struct Heads {
   float* data;
   long heads, tokens, width, head_stride, token_stride;
 
-  Matrix operator[](long head) const { return {(char*)(data + head * head_stride), tokens, width, token_stride, 1, FLOAT32}; }
+  Matrix operator[](long head) const {
+    return {(char*)(data + head * head_stride), tokens, width, token_stride, 1, FLOAT32};
+  }
 };
+
+static void scale_row(float* to, const float* from, float scale, long width) {
+  by_vectors(width, [=](long i, long count) { store(to + i, load(from + i, count) * scale, count); });
+}
 
 // Some tokens' query heads of one KV head, as rows in the order [token, head].
 struct Queries {
   long kv_head, group, first_token, tokens;
 
   long rows() const { return tokens * group; }
-  float* in(const Heads& tensor, long row) const { return tensor[kv_head * group + row % group][first_token + row / group]; }
+  float* in(const Heads& tensor, long row) const {
+    return tensor[kv_head * group + row % group][first_token + row / group];
+  }
   Matrix gather(const Heads& tensor, float scale, Room& room) const {
     const Matrix gathered = room.matrix(rows(), tensor.width);
     for (long row = 0; row < rows(); row++) scale_row(gathered[row], in(tensor, row), scale, tensor.width);
     return gathered;
-  }
-  static void scale_row(float* to, const float* from, float scale, long width) {
-    by_vectors(width, [=](long i, long count) { store(to + i, load(from + i, count) * scale, count); });
   }
 };
 
@@ -74,14 +79,14 @@ class Reading {
         const long visible = std::clamp(seen + row / which.group - start, 0L, block.rows), own = first + row;
         const float top = largest(scores[row], visible, tops[own]), decay = std::exp(tops[own] - top);
         totals[own] = totals[own] * decay + exponentiate(scores[row], visible, block.rows, top), tops[own] = top;
-        Queries::scale_row(sums[own], sums[own], decay, sums.columns);
+        scale_row(sums[own], sums[own], decay, sums.columns);
       }
       multiply_alone(sums.rows_from(first, rows), scores, values.rows_from(start, block.rows), 1, true);
     }
   }
 
   void write(const Heads& out) const {
-    for (long row = 0; row < sums.rows; row++) Queries::scale_row(which.in(out, row), sums[row], 1 / totals[row], out.width);
+    for (long row = 0; row < sums.rows; row++) scale_row(which.in(out, row), sums[row], 1 / totals[row], out.width);
   }
   void write_normalisers(const Heads& out) const {
     for (long row = 0; row < sums.rows; row++) which.in(out, row)[0] = tops[row], which.in(out, row)[1] = totals[row];
@@ -89,9 +94,10 @@ class Reading {
 };
 
 // The queries are the last tokens of the sequence. `normalisers` gets each softmax's top score and its total.
-extern "C" void attend(const Heads& query, const Heads& key, const Heads& value, float scale, const Heads& out,
-                       const Heads& normalisers) {
-  const long group = query.heads / key.heads, together = divide_up(QUERY_BLOCK, group), before = key.tokens - query.tokens;
+KERNEL void attend(const Heads& query, const Heads& key, const Heads& value, float scale, const Heads& out,
+                   const Heads& normalisers) {
+  const long group = query.heads / key.heads, together = divide_up(QUERY_BLOCK, group);
+  const long before = key.tokens - query.tokens;
 #pragma omp parallel for collapse(2) schedule(dynamic)
   for (long head = 0; head < key.heads; head++)
     for (long first = (query.tokens - 1) / together * together; first >= 0; first -= together) {  // the longest first
@@ -118,7 +124,7 @@ static void attend_block_back(Queries which, const Heads& query, Matrix keys, Ma
   for (long row = 0; row < rows; row++) {
     // Dividing by the softmax's total here saves dividing each mass.
     const float share = 1 / which.in(normalisers, row)[1];
-    Queries::scale_row(out_grads[row], out_grads[row], share, out.width);
+    scale_row(out_grads[row], out_grads[row], share, out.width);
     means[row] = dot(out_grads[row], which.in(out, row), out.width);
   }
   for (long start = 0; start < keys.rows; start += KEY_BLOCK) {
@@ -130,19 +136,22 @@ static void attend_block_back(Queries which, const Heads& query, Matrix keys, Ma
       float *mass = masses[row], *grad = score_grads[row], mean = means[row];
       const long visible = std::clamp(seen + row / which.group - start, 0L, block.rows);
       exponentiate(mass, visible, block.rows, which.in(normalisers, row)[0]);
-      by_vectors(block.rows, [=](long i, long n) { store(grad + i, load(mass + i, n) * (load(grad + i, n) - mean), n); });
+      by_vectors(block.rows, [=](long i, long count) {
+        store(grad + i, load(mass + i, count) * (load(grad + i, count) - mean), count);
+      });
     }
     multiply_alone(value_grads.rows_from(start, block.rows), masses.transposed(), out_grads, 1, true);
     multiply_alone(key_grads.rows_from(start, block.rows), score_grads.transposed(), queries, 1, true);
     multiply_alone(query_grads, score_grads, block, 1, start > 0);
   }
-  for (long row = 0; row < rows; row++) Queries::scale_row(which.in(grads.query, row), query_grads[row], scale, out.width);
+  for (long row = 0; row < rows; row++) scale_row(which.in(grads.query, row), query_grads[row], scale, out.width);
 }
 
-// Each thread gathers the keys' and values' gradients apart, and they are added in a fixed order: a run repeats exactly.
-extern "C" void attend_back(const Heads& query, const Heads& key, const Heads& value, float scale, const Heads& out,
-                            const Heads& normalisers, const Gradients& grads) {
-  const long group = query.heads / key.heads, together = divide_up(QUERY_BLOCK, group), before = key.tokens - query.tokens;
+// Each thread gathers the keys' and values' gradients apart. They are added in a fixed order, so a run repeats exactly.
+KERNEL void attend_back(const Heads& query, const Heads& key, const Heads& value, float scale, const Heads& out,
+                        const Heads& normalisers, const Gradients& grads) {
+  const long group = query.heads / key.heads, together = divide_up(QUERY_BLOCK, group);
+  const long before = key.tokens - query.tokens;
   std::vector<Matrix> gathered(omp_get_max_threads());
 #pragma omp parallel
   {
@@ -179,9 +188,9 @@ struct Decoding {
 };
 
 // Stores one new token of each rollout, and attends over its prompt and its own tokens.
-extern "C" void attend_new_tokens(const Decoding& step, long heads, float* query, const float* key, const float* value,
-                                  float scale, float* prompt_keys, float* prompt_values, float* own_keys,
-                                  float* own_values, float* out) {
+KERNEL void attend_new_tokens(const Decoding& step, long heads, float* query, const float* key, const float* value,
+                              float scale, float* prompt_keys, float* prompt_values, float* own_keys,
+                              float* own_values, float* out) {
   const long width = step.width, kv_heads = step.kv_heads;
   const long together = std::min(DECODED_TOGETHER, divide_up(step.rollouts, omp_get_max_threads()));
   auto by_head = [&](float* rows) { return Heads{rows, heads, step.rollouts, width, width, heads * width}; };

@@ -21,7 +21,8 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 
 _FOLDER = Path(__file__).parent
-_FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", "-mavx2", "-mfma", "-mf16c")
+_FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", "-mavx2", "-mfma", "-mf16c")
+_FLAGS_OF_A_LIBRARY = ("-shared", "-fPIC", "-fvisibility=hidden")
 _FLAGS_BY_CAPABILITY = {"AVX2": ("-DLANES=8",), "AVX512": ("-DLANES=16", "-mavx512f")}
 
 
@@ -52,23 +53,39 @@ def loaded() -> ctypes.CDLL:
 
 
 def build(flags: Sequence[str]) -> ctypes.CDLL:
-    """From the user's cache, where a library is named after all that it was made from."""
-    command = [*shlex.split(os.environ.get("CXX") or "g++"), *_FLAGS, *flags]
+    """From the user's cache, where a library is named after all that it was made from, and after its own bytes."""
+    command = [*_compiler(), *_FLAGS, *_FLAGS_OF_A_LIBRARY, *flags]
     sources = sorted([*_FOLDER.glob("*.cpp"), *_FOLDER.glob("*.h")])
-    made_from = repr([command, platform.libc_ver(), *(source.read_bytes() for source in sources)])
-    name = f"kernels-{hashlib.sha256(made_from.encode()).hexdigest()[:16]}.so"
-    with suppress(OSError, RuntimeError):  # not there yet, or damaged, or the user has no home
-        return ctypes.CDLL(str(_cache() / name))
+    made_from = _digest(repr([command, platform.libc_ver(), *(source.read_bytes() for source in sources)]).encode())
+
+    def name_of(path: Path) -> str:
+        return f"kernels-{made_from}-{_digest(path.read_bytes())}.so"
+
+    with suppress(OSError, RuntimeError):  # the user may have no home
+        for path in _cache().glob(f"kernels-{made_from}-*.so"):
+            if path.name == name_of(path):  # loading one that was cut short would kill the process
+                return ctypes.CDLL(str(path))
     with _workplace() as folder:
-        path = Path(folder) / name
+        path = Path(folder) / "kernels.so"
         _compile(command, [source for source in sources if source.suffix == ".cpp"], path)
         try:
             library = ctypes.CDLL(str(path))
         except OSError as error:
             raise Unavailable(f"{error}. Set XDG_CACHE_HOME to a folder from which programs may run.") from error
         with suppress(OSError, RuntimeError):
-            path.replace(_cache() / name)  # all at once, since other ranks may be looking
+            path.replace(_cache() / name_of(path))  # all at once, since other ranks may be looking
         return library
+
+
+def _compiler() -> list[str]:
+    try:
+        return shlex.split(os.environ.get("CXX", "")) or ["g++"]
+    except ValueError as error:
+        raise Unavailable(f"CXX is not a command ({error}). Name a C++ compiler in it, or unset it.") from error
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _cache() -> Path:
@@ -85,7 +102,8 @@ def _workplace() -> tempfile.TemporaryDirectory[str]:
 def _compile(command: list[str], sources: list[Path], output: Path) -> None:
     if not shutil.which(command[0]):
         raise Unavailable(f"{command[0]} was not found. Install g++, or name a C++ compiler in CXX.")
-    result = subprocess.run([*command, *map(str, sources), "-o", str(output)], capture_output=True, text=True)
+    command = [*command, *map(str, sources), "-o", str(output)]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode:
         cause = next((line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}")
         raise Unavailable(f"{command[0]} failed ({cause}). Name g++ 11 or later in CXX.")

@@ -20,12 +20,12 @@ struct Layers {
   }
 };
 
-extern "C" void multiply(const Matrix& out, const Matrix& left, const Matrix& right, bool add) {
+KERNEL void multiply(const Matrix& out, const Matrix& left, const Matrix& right, bool add) {
 #pragma omp parallel
   multiply_share(out, left, right, 1, add);
 }
 
-extern "C" void project(const Layers& layers, long tokens, const float* input, float* bottlenecks, float** outputs) {
+KERNEL void project(const Layers& layers, long tokens, const float* input, float* bottlenecks, float** outputs) {
   const Matrix rows = dense(input, tokens, layers.inputs);
 #pragma omp parallel
   {
@@ -44,8 +44,8 @@ extern "C" void project(const Layers& layers, long tokens, const float* input, f
 }
 
 // `adapter_grads` are two for each layer that has an adapter: of `down`, and of `up` transposed.
-extern "C" void project_back(const Layers& layers, long tokens, const float* input, const float* bottlenecks,
-                             float** output_grads, float* bottleneck_grads, float* input_grad, float** adapter_grads) {
+KERNEL void project_back(const Layers& layers, long tokens, const float* input, const float* bottlenecks,
+                         float** output_grads, float* bottleneck_grads, float* input_grad, float** adapter_grads) {
   const Matrix rows = dense(input, tokens, layers.inputs), rows_grad = dense(input_grad, tokens, layers.inputs);
   auto grad_of = [&](long i) { return dense(output_grads[i], tokens, layers[i].weight.rows); };
 #pragma omp parallel firstprivate(adapter_grads)

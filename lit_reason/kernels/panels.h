@@ -23,8 +23,8 @@ inline float widen_one(const char* from) {
 template <Type TYPE>
 inline void turn_eight_columns(const char* from, long column_bytes, float* to) {
   __m256 pairs[4];
-  for (int i = 0; i < 4; i++)
-    pairs[i] = _mm256_loadu2_m128((const float*)(from + (i + 4) * column_bytes), (const float*)(from + i * column_bytes));
+  for (int i = 0; i < 4; i++, from += column_bytes)
+    pairs[i] = _mm256_loadu2_m128((const float*)(from + 4 * column_bytes), (const float*)from);
   __m256 a = _mm256_unpacklo_ps(pairs[0], pairs[1]), b = _mm256_unpacklo_ps(pairs[2], pairs[3]);
   __m256 c = _mm256_unpackhi_ps(pairs[0], pairs[1]), d = _mm256_unpackhi_ps(pairs[2], pairs[3]);
   for (__m256 words : {_mm256_shuffle_ps(a, b, 0x44), _mm256_shuffle_ps(a, b, 0xee), _mm256_shuffle_ps(c, d, 0x44),
@@ -36,7 +36,8 @@ inline void turn_eight_columns(const char* from, long column_bytes, float* to) {
       _mm256_store_ps(to, __m256(_mm256_slli_epi32(bits, 16)));
       _mm256_store_ps(to + PANEL, __m256(~low_half & bits));
     } else {
-      __m256i halves = _mm256_permute4x64_epi64(_mm256_packus_epi32(bits & low_half, _mm256_srli_epi32(bits, 16)), 0xd8);
+      __m256i mixed = _mm256_packus_epi32(bits & low_half, _mm256_srli_epi32(bits, 16));
+      __m256i halves = _mm256_permute4x64_epi64(mixed, 0xd8);
       _mm256_store_ps(to, _mm256_cvtph_ps(_mm256_castsi256_si128(halves)));
       _mm256_store_ps(to + PANEL, _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)));
     }
@@ -49,7 +50,9 @@ template <Type TYPE>
 void lay_out_as(const Matrix block, float* panels) {
   constexpr long bytes = TYPE == FLOAT32 ? 4 : 2, turned = 16 / bytes;
   const long depth = block.rows, columns = block.columns / 8 * 8, padded = divide_up(block.columns, PANEL) * PANEL;
-  auto place = [=](size_t row, size_t column) { return panels + (column / PANEL * depth + row) * PANEL + column % PANEL; };
+  auto place = [=](size_t row, size_t column) {
+    return panels + (column / PANEL * depth + row) * PANEL + column % PANEL;
+  };
   long rows = depth;  // those that whole vectors cover
   if (block.column_stride == 1) {
     for (long row = 0; row < rows; row++)

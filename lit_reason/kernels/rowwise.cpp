@@ -7,7 +7,7 @@ static float inverse_rms(const float* row, long width, float epsilon) {
 
 static Vector sigmoid(Vector x) { return 1 / (1 + exponential(-x)); }
 
-extern "C" void rms_norm(long tokens, long width, const float* rows, const float* weight, float epsilon, float* out) {
+KERNEL void rms_norm(long tokens, long width, const float* rows, const float* weight, float epsilon, float* out) {
 #pragma omp parallel for
   for (long start = 0; start < tokens * width; start += width) {
     const float scale = inverse_rms(rows + start, width, epsilon);
@@ -16,8 +16,8 @@ extern "C" void rms_norm(long tokens, long width, const float* rows, const float
 }
 
 // `grads` comes in as the output's gradient, and leaves as the input's.
-extern "C" void rms_norm_back(long tokens, long width, const float* rows, const float* weight, float epsilon,
-                              float* grads) {
+KERNEL void rms_norm_back(long tokens, long width, const float* rows, const float* weight, float epsilon,
+                          float* grads) {
 #pragma omp parallel for
   for (long start = 0; start < tokens * width; start += width) {
     const float *row = rows + start, scale = inverse_rms(row, width, epsilon);
@@ -28,7 +28,7 @@ extern "C" void rms_norm_back(long tokens, long width, const float* rows, const 
   }
 }
 
-extern "C" void swiglu(long entries, const float* gates, const float* ups, float* out) {
+KERNEL void swiglu(long entries, const float* gates, const float* ups, float* out) {
 #pragma omp parallel for
   for (long i = 0; i < entries; i += LANES) {
     const long count = entries - i;
@@ -38,7 +38,7 @@ extern "C" void swiglu(long entries, const float* gates, const float* ups, float
 }
 
 // `grads` comes in as the output's gradient, and leaves as that of `ups`.
-extern "C" void swiglu_back(long entries, const float* gates, const float* ups, float* grads, float* gate_grads) {
+KERNEL void swiglu_back(long entries, const float* gates, const float* ups, float* grads, float* gate_grads) {
 #pragma omp parallel for
   for (long i = 0; i < entries; i += LANES) {
     const long count = entries - i;
@@ -49,8 +49,8 @@ extern "C" void swiglu_back(long entries, const float* gates, const float* ups, 
 }
 
 // Rotary positions, for [tokens, heads, width]. A direction of -1 turns back, which gives the gradient.
-extern "C" void rotate(long tokens, long heads, long width, const float* rows, const float* cosines, const float* sines,
-                       float direction, float* out) {
+KERNEL void rotate(long tokens, long heads, long width, const float* rows, const float* cosines, const float* sines,
+                   float direction, float* out) {
   const long half = width / 2;
 #pragma omp parallel for
   for (long token = 0; token < tokens; token++) {

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <vector>
 
+#define KERNEL extern "C" __attribute__((visibility("default")))  // all else is private to one build
 #define UNROLLED _Pragma("GCC unroll 12")  // so that an array of vectors stays in registers
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));

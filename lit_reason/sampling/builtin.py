@@ -36,6 +36,7 @@ class BuiltinSampler(Sampler):
         merge: Sample from a copy with LoRA merged in. False makes no copy, which is slower and saves memory.
             Null merges too, unless the layers are fused (LoRA on a CPU), which are faster without.
         compile: Compile the decode step with static shapes, and on a GPU replay it as a CUDA graph.
+            Fused layers are compiled code already, so it applies only to a merged copy of them.
     """
 
     def __init__(

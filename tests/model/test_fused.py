@@ -3,6 +3,7 @@
 import pytest
 import torch
 from peft import PeftModel
+from torch._dynamo.testing import CompileCounter
 from transformers import AutoModelForCausalLM
 
 from lit_reason.kernels import library
@@ -108,8 +109,11 @@ def test_anything_else_keeps_its_own_layers(saved, loaded, tmp_path):
 
 
 @pytest.mark.parametrize("merge", [None, False])
-def test_the_decode_step_still_compiles_whole(merge, tmp_path):
+def test_the_decode_step_is_compiled_only_for_a_merged_copy(merge, tmp_path):
     policy, sampler = load_policy(save_narrow_model(tmp_path), lora_rank=2), BuiltinSampler(merge=merge, compile=True)
-    sampler.compiled = torch.compile(decode, fullgraph=True, dynamic=False, backend="eager")
+    torch.compiler.reset()
+    counter = CompileCounter()
+    sampler.compiled = torch.compile(decode, fullgraph=True, dynamic=False, backend=counter)
     asked = requests(1, 1, limit=4)
     assert tokens_of(sample(policy, asked, sampler=sampler)) == tokens_of(sample(policy, asked))
+    assert counter.frame_count == (merge is None)
