@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -78,9 +79,22 @@ class Scorer(nn.Module):
 
     def _hidden(self, batch: MicroBatch, part: slice, attend: Attend) -> Tensor:
         layout: dict[str, Any] = {"position_ids": batch.positions[None, part], "attend": attend} if self.packs else {}
-        with compute_in(self.dtype, batch.tokens.device):
+        with compute_in(self.dtype, batch.tokens.device), self._embedding_in_place():
             output = self.model.base_model(input_ids=batch.tokens[None, part], use_cache=False, **layout)
         return output.last_hidden_state.squeeze(0)
+
+    @contextmanager
+    def _embedding_in_place(self) -> Iterator[None]:
+        """A sparse gradient is added into the one that the tied head has left, which saves a tensor of its size.
+
+        It lasts for one pass only: DDP would take a sparse embedding's whole gradient to be sparse.
+        """
+        embedding = self.model.get_input_embeddings()
+        embedding.sparse = self._head_in_place
+        try:
+            yield
+        finally:
+            embedding.sparse = False
 
 
 class Policy(nn.Module):

@@ -105,3 +105,11 @@ def test_the_policy_matches_plain_transformers(model_type, changes, tmp_path):
     assert torch.allclose(logprobs.cpu(), expected, atol=TOLERANCE[DTYPE])
     ours, theirs = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (policy.model, plain))
     assert relative_error(ours, theirs) < TOLERANCE[DTYPE]
+
+
+def test_a_tied_embeddings_gradient_is_added_in_place(tmp_path):
+    policy = load_policy(save_tiny_model(tmp_path, tie_word_embeddings=True))
+    weight, passed = policy.model.get_input_embeddings().weight, []
+    weight.register_hook(passed.append)
+    policy(pack(lessons(), torch.device("cpu")), 1.0)[0].sum().backward()
+    assert [grad.layout for grad in passed] == [torch.sparse_coo] and weight.grad.layout == torch.strided
