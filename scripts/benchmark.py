@@ -46,7 +46,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--workloads", nargs="+", choices=list(WORKLOADS), default=["A", "A-kl", "B"])
     add("--trainers", nargs="+", choices=[*OURS, "trl", *SAMPLERS], help="default: the workload's own")
     add("--runs", type=positive, help="default: 3, and 1 for the scaling checks and gpu")
-    add("--steps", type=positive, default=1, help="timed steps in a run")
+    add("--steps", type=positive, help="timed steps in a run; default: 1, and 3 for B")
     add("--problems", default="gsm8k", help="of A and B: a name, a Hub id or a file")
     add("--budget", type=positive, help="shorten the workloads, to try settings")
     add("--toy", action="store_true", help="a toy model and toy sizes, to check this script")
@@ -71,6 +71,7 @@ def adjusted(workload: Workload, args: argparse.Namespace) -> Workload:
         workload,
         problems=workload.problems or args.problems,
         budget=args.budget or workload.budget,
+        steps=args.steps or workload.steps,
         runs=args.runs or workload.runs,
         trainers=tuple(trainers),
         flags=tuple(flags.values()),
@@ -90,6 +91,7 @@ def plan(args: argparse.Namespace) -> list[Entry]:
     for name in args.workloads:
         workload = adjusted(WORKLOADS[name], args)
         title = name + " toy" * args.toy + (f" budget={args.budget}" if args.budget else "")
+        title += f" steps={workload.steps}" * (workload.steps > 1)
         for trainer in workload.trainers:
             settings = [flag.partition(".")[2] for flag in workload.flags] if trainer in OURS else []
             settings += [f"{key}={value}" for key, value in asdict(workload.trl).items() if trainer == "trl"]
@@ -112,7 +114,7 @@ def main(argv: list[str]) -> int:
             if results.has(entry.labels, entry.seed):
                 continue
             print(f"{', '.join(entry.labels)}, run {entry.seed + 1}", flush=True)
-            job = bench.prepare(entry.workload, entry.trainer, entry.seed, args.steps)
+            job = bench.prepare(entry.workload, entry.trainer, entry.seed)
             try:
                 run = bench.measure(job, entry.labels, args.seconds and started + args.seconds - time.monotonic())
             except subprocess.CalledProcessError as error:

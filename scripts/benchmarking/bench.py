@@ -39,7 +39,7 @@ class Bench:
             "precision": "bf16" if self.device == "cuda" else "float32",
         } | {name: metadata.version(name) for name in ("torch", "transformers", "trl") if util.find_spec(name)}
 
-    def prepare(self, workload: Workload, trainer: str, seed: int, steps: int) -> Job:
+    def prepare(self, workload: Workload, trainer: str, seed: int) -> Job:
         """The prompts are the ones that `fit` draws from this seed."""
         problems = read_problems(str(workload.problems), training=True).problems
         model = self._model(workload, problems)
@@ -47,7 +47,7 @@ class Bench:
         encoder = PromptEncoder(PromptFormat(), tokenizer, [tokenizer.eos_token_id])
         source = TrainingPrompts(problems, workload.problems_per_prompt, seed)
         warm_up = int(trainer == "compiled")
-        drawn = [source.draw(step, workload.prompts, stream=0) for step in range(warm_up + steps)]
+        drawn = [source.draw(step, workload.prompts, stream=0) for step in range(warm_up + workload.steps)]
         texts = [[encoder.render([p.question for p in prompt.problems]) for prompt in step] for step in drawn]
         return Job(workload, trainer, model, texts, warm_up, seed, self.device, tempfile.mkdtemp(dir=self.folder))
 
@@ -79,6 +79,7 @@ class Bench:
             peak_bytes=max(step.peak_bytes for step in steps),
             flops=needed_flops(config, job.workload, groups, trains=job.trainer not in SAMPLERS),
             matrix_rate=self.rate,
+            first_peak_bytes=steps[0].peak_bytes,
         )
 
 

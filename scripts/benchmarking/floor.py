@@ -1,12 +1,14 @@
 """The arithmetic floor: the FLOPs that a step needs, over the rate at which this machine multiplies matrices."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from transformers import PreTrainedConfig
 
 from benchmarking.workloads import Workload
+from lit_reason.kernels import library
+from lit_reason.kernels.linear import multiply
 
 
 def needed_flops(
@@ -42,9 +44,13 @@ def matrix_rate(device: str) -> float:
     """FLOPs a second in the best of several large products, in the type that the trainers compute in."""
     size, dtype = (8192, torch.bfloat16) if device == "cuda" else (1536, torch.float32)
     left, right, product = torch.randn(3, size, size, dtype=dtype, device=device)
+    ways: list[Callable[[], object]] = [lambda: torch.mm(left, right.T, out=product)]
+    if device == "cpu" and library.is_available():  # torch's own leaves AVX-512 unused on AMD's processors
+        ways.append(lambda: multiply(product, left, right.T))
     seconds = []
-    for _ in range(8):
+    for way in ways * 8:
         start = time.perf_counter()
-        torch.mm(left, right.T, out=product)[0, 0].item()
+        way()
+        product[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)

@@ -46,6 +46,7 @@ class Workload:
     lora_rank: int = 0
     kl: float = 0.0
     sampled: bool = True  # else a group is given: one rollout that fills the budget, and others of one token
+    steps: int = 1  # timed, in a run
     runs: int = 3
 
 
@@ -95,7 +96,8 @@ WORKLOADS = {
     "A-kl": replace(_A, kl=0.01),
     "B": Workload(
         "small",
-        prompts=2,  # 8 rollouts often miss the tail, and the trainers are then compared at unlike lengths
+        prompts=2,
+        steps=3,  # few rollouts often miss the tail, and the trainers are then compared at unlike lengths
         budget=2048,
         flags=("--optim.micro_batch_tokens=2048",),
         trl=TrlSettings(sampler="continuous"),  # `generate` would go on sampling every row until the longest ends
