@@ -61,7 +61,10 @@ def test_a_toy_run_compares_both_trainers_and_is_not_repeated(tmp_path, capsys):
         assert all(1 <= length <= 12 for _, lengths in run["groups"] for length in lengths)
         assert {"sample", "score", "learn", "update"} <= set(run["stages"])
         assert sum(run["stages"].values()) <= run["seconds"]
-    assert "the tokens a second, in" in capsys.readouterr().out
+        assert 0 < run["first_peak_bytes"] <= run["peak_bytes"]
+    printed = capsys.readouterr().out
+    assert f"in **{ours['peak_bytes'] / theirs['peak_bytes']:.0%}** of the peak memory" in printed
+    assert f"GB, or {ours['first_peak_bytes'] / theirs['first_peak_bytes']:.0%}." in printed
 
     assert benchmark.main(flags) == 0
     assert output.read_text() == saved

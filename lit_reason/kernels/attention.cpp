@@ -1,4 +1,6 @@
 // Causal attention, a block of scores at a time. The query heads that share a KV head are rows of one product.
+#include <numeric>
+
 #include "product.h"
 
 constexpr long QUERY_BLOCK = 96, KEY_BLOCK = 256;
@@ -147,36 +149,41 @@ static void attend_block_back(Queries which, const Heads& query, Matrix keys, Ma
   for (long row = 0; row < rows; row++) scale_row(which.in(grads.query, row), query_grads[row], scale, out.width);
 }
 
-// Each thread gathers the keys' and values' gradients apart. They are added in a fixed order, so a run repeats exactly.
+// Each KV head has a team of threads, which share out its queries and gather the keys' and values' gradients apart.
+// These are added in a fixed order, so a run repeats exactly.
 KERNEL void attend_back(const Heads& query, const Heads& key, const Heads& value, float scale, const Heads& out,
                         const Heads& normalisers, const Gradients& grads) {
   const long group = query.heads / key.heads, together = divide_up(QUERY_BLOCK, group);
-  const long before = key.tokens - query.tokens;
+  const long before = key.tokens - query.tokens, blocks = divide_up(query.tokens, together);
   std::vector<Matrix> gathered(omp_get_max_threads());
 #pragma omp parallel
   {
-    const long threads = omp_get_num_threads(), thread = omp_get_thread_num();
+    const long threads = omp_get_num_threads(), teams = std::gcd(threads, key.heads);
+    const long members = std::min(threads / teams, blocks);  // any further threads only help with the adding
+    const long thread = omp_get_thread_num(), team = thread % teams, member = thread / teams;
     Room room;
-    const Matrix own = gathered[thread] = room.matrix(2 * key.tokens, key.width);
-    for (long head = 0; head < key.heads; head++) {
+    const Matrix own = gathered[thread] = room.matrix(member < members ? 2 * key.tokens : 0, key.width);
+    for (long first_head = 0; first_head < key.heads; first_head += teams) {
       std::fill(own[0], own[own.rows], 0.f);
-      for (long block = 0; block * together < query.tokens; block++) {
-        const long turn = block % (2 * threads);  // there and back, since later blocks see more keys
-        if (thread != std::min(turn, 2 * threads - 1 - turn)) continue;
+      for (long block = 0, head = first_head + team; block < blocks; block++) {
+        const long turn = block % (2 * members);  // there and back, since later blocks see more keys
+        if (member != std::min(turn, 2 * members - 1 - turn)) continue;
         const Queries which = {head, group, block * together, std::min(together, query.tokens - block * together)};
         attend_block_back(which, query, key[head].rows_from(0, before + which.first_token + which.tokens), value[head],
                           scale, out, normalisers, grads, own, own.rows_from(key.tokens, key.tokens));
       }
 #pragma omp barrier
-#pragma omp for
-      for (long row = 0; row < own.rows; row++) {
-        float* total = row < key.tokens ? grads.key[head][row] : grads.value[head][row - key.tokens];
-        by_vectors(key.width, [&](long i, long count) {
-          Vector parts = {};
-          for (long other = 0; other < threads; other++) parts += load(gathered[other][row] + i, count);
-          store(total + i, parts, count);
-        });
-      }
+#pragma omp for collapse(2)
+      for (long each = 0; each < teams; each++)
+        for (long row = 0; row < 2 * key.tokens; row++) {
+          const long head = first_head + each;
+          float* total = row < key.tokens ? grads.key[head][row] : grads.value[head][row - key.tokens];
+          by_vectors(key.width, [&](long i, long count) {
+            Vector parts = {};
+            for (long at = each; at < members * teams; at += teams) parts += load(gathered[at][row] + i, count);
+            store(total + i, parts, count);
+          });
+        }
     }
   }
 }

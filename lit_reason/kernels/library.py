@@ -7,7 +7,6 @@ import logging
 import os
 import platform
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -42,7 +41,7 @@ def is_available() -> bool:
     try:
         loaded()
     except Unavailable as error:
-        log.warning("LoRA runs without the CPU kernels, more slowly and in more memory: %s", error)
+        log.warning("LoRA runs without the CPU kernels, more slowly and on float32 copies of the weights: %s", error)
         return False
     return True
 
@@ -100,10 +99,11 @@ def _workplace() -> tempfile.TemporaryDirectory[str]:
 
 
 def _compile(command: list[str], sources: list[Path], output: Path) -> None:
-    if not shutil.which(command[0]):
-        raise Unavailable(f"{command[0]} was not found. Install g++, or name a C++ compiler in CXX.")
     command = [*command, *map(str, sources), "-o", str(output)]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise Unavailable(f"cannot run {command[0]} ({error.strerror}). Install g++, or name one in CXX.") from error
     if result.returncode:
         cause = next((line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}")
         raise Unavailable(f"{command[0]} failed ({cause}). Name g++ 11 or later in CXX.")

@@ -53,7 +53,11 @@ class Linears:
         self._weights, self._adapters = weights, adapters
         self.trained = [matrix for adapter in adapters if adapter for matrix in (adapter.down, adapter.up)]
         self._widths = [len(weight) for weight in weights]
-        self._matrices, self._addresses = [*weights, *self.trained], [0]
+        self._matrices, self._described_at = [*weights, *self.trained], [0]
+
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        """A copy describes its own matrices: ctypes cannot copy pointers."""
+        return type(self), (self._weights, self._adapters)
 
     def forward(self, rows: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each layer's output, and the adapters' [tokens, ranks] bottlenecks side by side."""
@@ -79,14 +83,15 @@ class Linears:
     def _described(self) -> _Layers:
         """Describing takes longer than a decode step's smaller products, so it is done only when a matrix has moved."""
         addresses = [matrix.data_ptr() for matrix in self._matrices]
-        if addresses != self._addresses:
+        if addresses != self._described_at:
             layers, ranks = (_Layer * len(self._weights))(), 0
             for layer, weight, adapter in zip(layers, self._weights, self._adapters, strict=True):
                 layer.weight, layer.place = _Matrix.of(weight), ranks
                 if adapter:
                     layer.down, layer.up, layer.scale = _Matrix.of(adapter.down), _Matrix.of(adapter.up), adapter.scale
                     ranks += len(adapter.down)
-            self._layers, self._addresses = _Layers(layers, len(layers), self._weights[0].shape[1], ranks), addresses
+            self._layers = _Layers(layers, len(layers), self._weights[0].shape[1], ranks)
+            self._described_at = addresses
         return self._layers
 
 

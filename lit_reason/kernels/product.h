@@ -85,11 +85,11 @@ inline void multiply_alone(Matrix out, Matrix left, Matrix right, float scale, b
 // each other between two products into the same matrix.
 inline void multiply_share(Matrix out, Matrix left, Matrix right, float scale, bool add) {
   const long threads = omp_get_num_threads(), thread = omp_get_thread_num(), panels = divide_up(out.columns, PANEL);
-  if (out.rows >= OWN_ROWS * threads || panels < threads) {
+  if (out.rows >= OWN_ROWS * threads || panels < std::min(threads, divide_up(out.rows, TILE_ROWS))) {
     const long first = out.rows * thread / threads, count = out.rows * (thread + 1) / threads - first;
     if (count) multiply_alone(out.rows_from(first, count), left.rows_from(first, count), right, scale, add);
   } else {
     const long first = panels * thread / threads * PANEL, count = panels * (thread + 1) / threads * PANEL - first;
-    multiply_alone(out.columns_from(first, count), left, right.columns_from(first, count), scale, add);
+    if (count) multiply_alone(out.columns_from(first, count), left, right.columns_from(first, count), scale, add);
   }
 }

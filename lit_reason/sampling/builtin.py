@@ -70,6 +70,7 @@ class BuiltinSampler(Sampler):
             self._warned = True
         self._merged = self.merges(policy)
         self._fused = policy.fused and not self._merged
+        self._compiled = None if self._fused else self.compiled  # fused layers are C++ already, and cannot be traced
         trim_heap()
         try:
             self._model = merged_copy(policy, can_pack(policy) and not self.compiled) if self._merged else policy.model
@@ -94,10 +95,9 @@ class BuiltinSampler(Sampler):
                     groups.append(generate_group(self._model, request, sampling, tick))
                 return groups
             burst = self.burst or (1 if self._device.type == "cpu" else 16)
-            compiled = None if self._fused else self.compiled  # fused layers are C++ already, and cannot be traced
             shelves = self._shelves(self._model, requests)
-            engine = Engine(self._model, self._fused, requests, sampling, *shelves, burst, compiled)
-            if compiled:
+            engine = Engine(self._model, self._fused, requests, sampling, *shelves, burst, self._compiled)
+            if self._compiled:
                 with torch._dynamo.config.patch(recompile_limit=256):  # one graph for each pair of rows and width
                     return engine.run(progress)
             with torch.inference_mode():
@@ -107,7 +107,7 @@ class BuiltinSampler(Sampler):
         """The store for prompts and the one for rollouts, with as many rows as memory allows."""
         prompt_room = max(len(request.prompt_tokens) for request in requests)
         own_room = max(request.limit for request in requests)
-        if self.compiled:  # so that most steps meet shapes that are compiled already
+        if self._compiled:  # so that most steps meet shapes that are compiled already
             prompt_room, own_room = (math.ceil(room / 256) * 256 for room in (prompt_room, own_room))
         group_size = max(len(request.seeds) for request in requests)
 
@@ -128,7 +128,7 @@ class BuiltinSampler(Sampler):
             Shelf(model.config, prompt_slots(rows), prompt_room, self._dtype, self._device),
             Shelf(model.config, rows, own_room, self._dtype, self._device),
         )
-        if self.compiled:  # a CUDA graph may write only to memory that does not move
+        if self._compiled:  # a CUDA graph may write only to memory that does not move
             for tensor in (tensor for shelf in shelves for tensor in (*shelf.keys, *shelf.values)):
                 torch._dynamo.mark_static_address(tensor)
         return shelves

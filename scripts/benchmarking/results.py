@@ -9,7 +9,7 @@ from typing import Any
 
 from lit_reason.errors import require
 
-_VERSION = 1
+_VERSION = 2
 _STAGES = ("sync", "sample", "grade", "score", "learn", "update")
 
 
@@ -28,7 +28,7 @@ class Run:
     peak_bytes: int
     flops: int
     matrix_rate: float
-    first_peak_bytes: int = 0  # at the end of the first step; 0 where it was not recorded
+    first_peak_bytes: int  # at the end of the first step
 
     @property
     def lengths(self) -> list[int]:
@@ -127,9 +127,9 @@ def _comparisons(rows: dict[tuple[str, str], list[Run]]) -> Iterator[str]:
         else:
             speed, memory = _ratio(runs, peer, lambda run: run.speed), _ratio(runs, peer, lambda run: run.peak_bytes)
             yield f"{title}: **{speed:.2f}x** the tokens a second, in **{memory:.0%}** of the peak memory."
-            if all(run.steps > 1 and run.first_peak_bytes for run in (*runs, *peer)):
+            if runs[0].steps > 1:
                 own, other = (_median(side, lambda run: run.first_peak_bytes) / 1e9 for side in (runs, peer))
-                yield f"After the first step alone: {own:.2f} against {other:.2f} GB, or {own / other:.0%}."
+                yield f"{workload}, after its first step: {own:.2f} against {other:.2f} GB, or {own / other:.0%}."
 
 
 def _scaling(rows: dict[tuple[str, str], list[Run]]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """A run of TRL's GRPOTrainer. Its reward reads no text, so unlike ours it spends nothing on grading."""
 
+import gc
 from typing import Any
 
 from datasets import Dataset
@@ -18,6 +19,7 @@ class _Stopwatch(TrainerCallback):
         self.marks: dict[str, float] = {}  # when each stage ended
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
+        gc.collect()  # so that no cache of the last step counts against it
         self.steps.append(Step())
         self.started = now()
 

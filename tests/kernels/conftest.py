@@ -4,7 +4,7 @@ import torch
 from lit_reason.kernels import library
 
 
-@pytest.fixture(params=[("AVX2", 1), ("AVX2", 3), ("AVX512", 2)], ids=lambda param: "-".join(map(str, param)))
+@pytest.fixture(params=[("AVX2", 1), ("AVX2", 3), ("AVX2", 8), ("AVX512", 2)], ids="{0[0]}-{0[1]}".format)
 def each_build(request, monkeypatch):
     """Both widths of vector, and teams of threads that share the work evenly, unevenly or not at all."""
     capability, threads = request.param

@@ -51,7 +51,8 @@ def test_the_kernels_work_where_no_cache_can_be_written(nothing_built):
 @pytest.mark.parametrize(
     ("compiler", "said"),
     [
-        ("no-such-compiler", "no-such-compiler was not found. Install g++"),
+        ("no-such-compiler", "cannot run no-such-compiler (No such file or directory). Install g++"),
+        (shlex.quote(__file__), "Permission denied"),
         ("false", "false failed (status 1)"),
         ("sh -c 'echo note >&2; echo error: no omp.h >&2; exit 1'", "sh failed (error: no omp.h)"),
         ("true", "cannot open shared object file"),
@@ -66,4 +67,4 @@ def test_without_a_compiler_lora_says_so_once_and_runs_unfused(compiler, said, n
         monkeypatch.setenv("PATH", "")
     assert not any(load_policy(base, lora_rank=2).fused for _ in range(2))
     (warning,) = (record.getMessage() for record in caplog.records if "kernels" in record.getMessage())
-    assert (said or "g++ was not found") in warning and "\n" not in warning
+    assert (said or "cannot run g++") in warning and "\n" not in warning

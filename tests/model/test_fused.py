@@ -1,5 +1,7 @@
 """Fused layers on 16-bit weights against PEFT on a float32 model."""
 
+import copy
+
 import pytest
 import torch
 from peft import PeftModel
@@ -80,6 +82,14 @@ def test_a_new_adapter_on_any_layers_learns_and_the_reference_stays(targets, tmp
     merged = plain_model(base)
     merged.load_state_dict(dict(policy.merged_weights()))
     assert_logprobs_match(merged, requests(2), sample(policy, requests(2)))
+
+
+def test_a_copy_of_a_used_policy_reads_its_own_weights(tmp_path):
+    policy = load_policy(save_narrow_model(tmp_path), lora_rank=2)
+    before, twin = policy(BATCHES[0], 1.0)[0], copy.deepcopy(policy)
+    for weight in policy.parameters():
+        weight.data.zero_()
+    assert torch.equal(twin(BATCHES[0], 1.0)[0], before)
 
 
 def test_a_layer_stores_no_output_of_a_norm_or_an_activation(tmp_path):
