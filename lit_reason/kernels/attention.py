@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from lit_reason.kernels.library import address, kernel
+from lit_reason.kernels.library import address, empty, kernel
 
 
 class _Heads(ctypes.Structure):
@@ -37,7 +37,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
 
 def _by_token(like: Tensor, width: int | None = None) -> Tensor:
     """Laid out as the linear layers on either side want it, so that nothing is copied."""
-    return like.new_empty((1, like.shape[2], like.shape[1], width or like.shape[3])).transpose(1, 2)
+    return empty(1, like.shape[2], like.shape[1], width or like.shape[3]).transpose(1, 2)
 
 
 def _references(*tensors: Tensor) -> list[Any]:
@@ -86,7 +86,7 @@ class NewTokenAttention:
         self._step = _Decoding(len(lengths), heads, width, prompt_room, own_room, *map(Tensor.data_ptr, self._numbers))
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        output, stores = torch.empty_like(query), [address(store[layer]) for store in self._stores]
+        output, stores = empty(*query.shape), [address(store[layer]) for store in self._stores]
         kernel("attend_new_tokens", "pnpppfppppp")(
             byref(self._step), query.shape[1], *map(address, (query, key, value)), scale, *stores, address(output)
         )

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import logging
+import math
 import os
 import platform
 import shlex
@@ -14,11 +15,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 log = logging.getLogger(__name__)
 
+_CACHE_LINE, _SMALL = 64, 1 << 17  # bytes
 _FOLDER = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", "-mavx2", "-mfma", "-mf16c")
 _FLAGS_OF_A_LIBRARY = ("-shared", "-fPIC", "-fvisibility=hidden")
@@ -120,3 +123,16 @@ def address(tensor: Tensor) -> int:
     """Of a dense float32 tensor, which the caller must keep alive. A kernel would read any other as garbage."""
     assert tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous()
     return tensor.data_ptr()
+
+
+def empty(*shape: int) -> Tensor:
+    """A float32 tensor that starts on a cache line, from plain malloc.
+
+    Torch asks glibc for aligned memory, which does not fit the hole that a tensor of the same size has left. With a
+    layer's short-lived tensors, that grows the heap to several times what is in use.
+    """
+    size = 4 * math.prod(shape)
+    if size < _SMALL:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")  # which is quicker
+    room = np.empty(size + _CACHE_LINE, np.uint8)
+    return torch.from_numpy(np.ndarray(shape, np.float32, room, -room.ctypes.data % _CACHE_LINE))

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from lit_reason.kernels.library import address, kernel
+from lit_reason.kernels.library import address, empty, kernel
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -63,17 +63,17 @@ class Linears:
         """Each layer's output, and the adapters' [tokens, ranks] bottlenecks side by side."""
         layers, (tokens, inputs) = self._described(), rows.shape
         assert inputs == layers.inputs
-        outputs = [rows.new_empty((tokens, width)) for width in self._widths]
-        bottlenecks = rows.new_empty((tokens, layers.ranks))
+        outputs = [empty(tokens, width) for width in self._widths]
+        bottlenecks = empty(tokens, layers.ranks)
         kernel("project", "pnppp")(byref(layers), tokens, address(rows), address(bottlenecks), _addresses(outputs))
         return outputs, bottlenecks
 
     def backward(self, rows: Tensor, bottlenecks: Tensor, grads: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """The gradient of the rows, and those of the `trained` matrices."""
         grads = [grad.contiguous() for grad in grads]
-        rows_grad, bottleneck_grads = torch.empty_like(rows), torch.empty_like(bottlenecks)
+        rows_grad, bottleneck_grads = empty(*rows.shape), empty(*bottlenecks.shape)
         shapes = [shape for adapter in self._adapters if adapter for shape in (adapter.down.shape, adapter.up.T.shape)]
-        adapter_grads = [rows.new_empty(shape) for shape in shapes]
+        adapter_grads = [empty(*shape) for shape in shapes]
         kernel("project_back", "pnpppppp")(
             *(byref(self._described()), len(rows), address(rows), address(bottlenecks), _addresses(grads)),
             *(address(bottleneck_grads), address(rows_grad), _addresses(adapter_grads)),

@@ -1,16 +1,11 @@
 // Matrix products in float32, whose right side may be stored in 16 bits.
 #pragma once
+#include "dots.h"
 #include "panels.h"
 
 constexpr long TILE_ROWS = 6;  // twelve sums, a panel's two vectors and one entry fit AVX2's sixteen registers
 constexpr long BLOCK_DEPTH = 768, BLOCK_WIDTH = 64;  // of the right side: a block stays in the second-level cache
 constexpr long OWN_ROWS = 48;  // with this many each, threads share out the rows and all lay out the whole right side
-
-// Memory that will be read next. It is asked for at an even pace, while the present block is multiplied.
-struct Ahead {
-  const char* place;
-  long pace;  // bytes for each row of a panel
-};
 
 // ROWS rows of `out` from `top` on, a panel at a time.
 template <int ROWS>
@@ -63,6 +58,9 @@ inline void multiply_block(const Matrix& out, const Matrix& left, const Matrix& 
 
 // out = scale * left @ right, or with `add` out += that. On one thread, and no side may be empty.
 inline void multiply_alone(Matrix out, Matrix left, Matrix right, float scale, bool add) {
+  const long done = multiply_by_dots(out, left, right, scale, add);
+  out = out.columns_from(done, out.columns), right = right.columns_from(done, right.columns);
+  if (!out.columns) return;
   const long depth = divide_up(right.rows, 8 * divide_up(right.rows, BLOCK_DEPTH)) * 8;
   // `right` is read in the order in which it is stored: a strip of rows, or of columns, at a time.
   const bool by_rows = right.column_stride == 1;

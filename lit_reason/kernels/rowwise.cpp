@@ -11,6 +11,7 @@ KERNEL void rms_norm(long tokens, long width, const float* rows, const float* we
 #pragma omp parallel for
   for (long start = 0; start < tokens * width; start += width) {
     const float scale = inverse_rms(rows + start, width, epsilon);
+#pragma omp simd
     for (long i = 0; i < width; i++) out[start + i] = rows[start + i] * scale * weight[i];
   }
 }
@@ -22,8 +23,10 @@ KERNEL void rms_norm_back(long tokens, long width, const float* rows, const floa
   for (long start = 0; start < tokens * width; start += width) {
     const float *row = rows + start, scale = inverse_rms(row, width, epsilon);
     float* grad = grads + start;
+#pragma omp simd
     for (long i = 0; i < width; i++) grad[i] *= weight[i];
     const float along = dot(grad, row, width) * scale * scale / width;
+#pragma omp simd
     for (long i = 0; i < width; i++) grad[i] = (grad[i] - row[i] * along) * scale;
   }
 }

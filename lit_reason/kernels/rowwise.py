@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_reason.kernels.library import address, kernel
+from lit_reason.kernels.library import address, empty, kernel
 
 PreludeResult = tuple[Tensor, Callable[[Tensor], tuple[Tensor, ...]]]
 Prelude = Callable[..., PreludeResult]
@@ -25,16 +25,16 @@ def rms_norm(weight: Tensor, epsilon: float, rows: Tensor) -> PreludeResult:
         kernel(name, "nnppfp")(*rows.shape, address(rows), address(weight), epsilon, address(result))
         return result
 
-    return run("rms_norm", torch.empty_like(rows)), lambda grad: (run("rms_norm_back", grad),)
+    return run("rms_norm", empty(*rows.shape)), lambda grad: (run("rms_norm_back", grad),)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> PreludeResult:
     def backward(grad: Tensor) -> tuple[Tensor, ...]:
-        gate_grad = torch.empty_like(gate)
+        gate_grad = empty(*gate.shape)
         kernel("swiglu_back", "npppp")(gate.numel(), address(gate), address(up), address(grad), address(gate_grad))
         return gate_grad, grad
 
-    result = torch.empty_like(gate)
+    result = empty(*gate.shape)
     kernel("swiglu", "nppp")(gate.numel(), address(gate), address(up), address(result))
     return result, backward
 
@@ -47,7 +47,7 @@ def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     batch, tokens, count, width = heads.shape
     assert cos.shape == (batch, tokens, width)
-    result = torch.empty_like(heads)
+    result = empty(*heads.shape)
     kernel("rotate", "nnnpppfp")(
         batch * tokens, count, width, address(heads), address(cos), address(sin), direction, address(result)
     )

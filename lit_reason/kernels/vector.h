@@ -55,6 +55,12 @@ class Room {
   }
 };
 
+// Memory that will be read next. It is asked for at an even pace, while the present block is multiplied.
+struct Ahead {
+  const char* place;
+  long pace;  // bytes for each turn of the innermost loop
+};
+
 inline Vector filled(float value) { return value - Vector{}; }
 
 // Up to LANES entries. The lanes past `count` get `rest`.

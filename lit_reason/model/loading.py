@@ -1,7 +1,7 @@
 """Loading a model's weights: LoRA, 4-bit storage, precision, activation checkpointing and sharding."""
 
 import functools
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationCon
 
 from lit_reason.errors import UserError, require
 from lit_reason.model.attention import IMPLEMENTATION, why_not_served
-from lit_reason.model.lora import fuse_adapters
+from lit_reason.model.lora import fuse_adapters, without_needless_bitsandbytes
 from lit_reason.model.source import ModelSource
 from lit_reason.settings import PolicySettings
 
@@ -53,6 +53,7 @@ def load_model(
     return model
 
 
+@without_needless_bitsandbytes()
 def add_adapters(model: PreTrainedModel, source: ModelSource, settings: PolicySettings, reference: bool) -> PeftModel:
     """Put the trained adapter into the model, and a frozen twin of a starting adapter if a reference is needed."""
     if source.adapter:
@@ -82,7 +83,13 @@ def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
 def checkpoint_activations(model: PreTrainedModel) -> None:
     """Unlike transformers' own switch, this works in eval mode, which we need to keep dropout off."""
     for layer in decoder_layers(model):
-        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+        layer.forward = functools.partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():  # setting a checkpoint up would take a tenth of a small model's decode step
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 
 
 def place(
