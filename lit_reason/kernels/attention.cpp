@@ -1,6 +1,7 @@
 // Causal attention, a block of scores at a time. The query heads that share a KV head are rows of one product.
 #include <numeric>
 
+#include "kernels.h"
 #include "product.h"
 
 constexpr long QUERY_BLOCK = 96, KEY_BLOCK = 256;
@@ -188,16 +189,10 @@ KERNEL void attend_back(const Heads& query, const Heads& key, const Heads& value
   }
 }
 
-// What all layers of a decode step share. Stores are dense [slots, KV heads, room, width].
-struct Decoding {
-  long rollouts, kv_heads, width, prompt_room, own_room;
-  const long *slots, *prompt_lengths, *lengths;  // of each rollout
-};
-
 // Stores one new token of each rollout, and attends over its prompt and its own tokens.
 KERNEL void attend_new_tokens(const Decoding& step, long heads, float* query, const float* key, const float* value,
-                              float scale, float* prompt_keys, float* prompt_values, float* own_keys,
-                              float* own_values, float* out) {
+                              float scale, float** stores, float* out) {
+  float *prompt_keys = stores[0], *prompt_values = stores[1], *own_keys = stores[2], *own_values = stores[3];
   const long width = step.width, kv_heads = step.kv_heads;
   const long together = std::min(DECODED_TOGETHER, divide_up(step.rollouts, omp_get_max_threads()));
   auto by_head = [&](float* rows) { return Heads{rows, heads, step.rollouts, width, width, heads * width}; };

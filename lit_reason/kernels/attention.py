@@ -2,12 +2,12 @@
 
 import ctypes
 from ctypes import byref, c_long, c_void_p
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from lit_reason.kernels.library import address, empty, kernel
+from lit_reason.kernels.library import empty, kernel
 
 
 class _Heads(ctypes.Structure):
@@ -20,13 +20,6 @@ class _Heads(ctypes.Structure):
     def of(cls, tensor: Tensor) -> Self:
         assert tensor.dtype is torch.float32 and tensor.is_cpu and len(tensor) == 1 and tensor.stride(3) == 1
         return cls(tensor.data_ptr(), *tensor.shape[1:], *tensor.stride()[1:3])
-
-
-class _Decoding(ctypes.Structure):
-    _fields_ = (
-        *((name, c_long) for name in ("rollouts", "kv_heads", "width", "prompt_room", "own_room")),
-        *((name, c_void_p) for name in ("slots", "prompt_lengths", "lengths")),
-    )
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -61,33 +54,3 @@ class _Attention(torch.autograd.Function):
         all_grads = (_Heads * 4)(*map(_Heads.of, (output_grad, *input_grads)))
         kernel("attend_back", "pppfppp")(*_references(*inputs), ctx.scale, *_references(output, normalisers), all_grads)
         return *input_grads, None
-
-
-class Store(Protocol):
-    keys: list[Tensor]  # of each layer: [slots, KV heads, room, width]
-    values: list[Tensor]
-
-
-class NewTokenAttention:
-    """For one new token of each rollout, which it stores. It reads only the places that are in use.
-
-    Rollouts fill the first slots of `own`, and have `lengths` tokens there.
-    """
-
-    def __init__(self, prompts: Store, own: Store, slots: Tensor, prompt_lengths: Tensor, lengths: Tensor) -> None:
-        self._stores = (prompts.keys, prompts.values, own.keys, own.values)
-        self._numbers = [numbers.long().contiguous() for numbers in (slots, prompt_lengths, lengths)]
-        (prompt_slots, heads, prompt_room, width), (own_slots, _, own_room, _) = (
-            prompts.keys[0].shape,
-            own.keys[0].shape,
-        )
-        assert len(lengths) <= own_slots and slots.max() < prompt_slots
-        assert prompt_lengths.max() <= prompt_room and lengths.max() < own_room
-        self._step = _Decoding(len(lengths), heads, width, prompt_room, own_room, *map(Tensor.data_ptr, self._numbers))
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        output, stores = empty(*query.shape), [address(store[layer]) for store in self._stores]
-        kernel("attend_new_tokens", "pnpppfppppp")(
-            byref(self._step), query.shape[1], *map(address, (query, key, value)), scale, *stores, address(output)
-        )
-        return output

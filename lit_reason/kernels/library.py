@@ -125,6 +125,10 @@ def address(tensor: Tensor) -> int:
     return tensor.data_ptr()
 
 
+def addresses(tensors: Sequence[Tensor]) -> ctypes.Array[ctypes.c_void_p]:
+    return (ctypes.c_void_p * len(tensors))(*map(address, tensors))
+
+
 def empty(*shape: int) -> Tensor:
     """A float32 tensor that starts on a cache line, from plain malloc.
 

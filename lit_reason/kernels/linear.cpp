@@ -1,24 +1,6 @@
-// Frozen linear layers with LoRA: output = rows @ weight.T + scale * (rows @ down.T) @ up.T.
+// Frozen linear layers with LoRA: output = rows @ weight.T + bias + scale * (rows @ down.T) @ up.T.
+#include "kernels.h"
 #include "product.h"
-
-struct Layer {
-  Matrix weight;  // [outputs, inputs]
-  Matrix down;    // [rank, inputs]; the rank is 0 without an adapter
-  Matrix up;      // [outputs, rank]
-  long place;     // its first column among all layers' bottlenecks
-  float scale;
-};
-
-// Layers that read the same rows.
-struct Layers {
-  const Layer* first;
-  long count, inputs, ranks;
-
-  const Layer& operator[](long index) const { return first[index]; }
-  Matrix part(const float* bottlenecks, long tokens, long index) const {
-    return dense(bottlenecks, tokens, ranks).columns_from(first[index].place, first[index].down.rows);
-  }
-};
 
 KERNEL void multiply(const Matrix& out, const Matrix& left, const Matrix& right, bool add) {
 #pragma omp parallel
@@ -29,14 +11,19 @@ KERNEL void project(const Layers& layers, long tokens, const float* input, float
   const Matrix rows = dense(input, tokens, layers.inputs);
 #pragma omp parallel
   {
-    for (long i = 0; i < layers.count; i++)
-      if (layers[i].down.rows)
-        multiply_share(layers.part(bottlenecks, tokens, i), rows, layers[i].down.transposed(), 1, false);
+    for (long i = 0; i < layers.count; i++) {
+      const Layer& layer = layers[i];
+      if (layer.down.rows) multiply_share(layers.part(bottlenecks, tokens, i), rows, layer.down.transposed(), 1, false);
+      if (const long width = layer.weight.rows; layer.bias) {
+#pragma omp for nowait
+        for (long token = 0; token < tokens; token++) std::copy_n(layer.bias, width, outputs[i] + token * width);
+      }
+    }
 #pragma omp barrier
     for (long i = 0; i < layers.count; i++) {
       const Layer& layer = layers[i];
       const Matrix output = dense(outputs[i], tokens, layer.weight.rows);
-      multiply_share(output, rows, layer.weight.transposed(), 1, false);
+      multiply_share(output, rows, layer.weight.transposed(), 1, layer.bias);
       if (layer.down.rows)
         multiply_share(output, layers.part(bottlenecks, tokens, i), layer.up.transposed(), layer.scale, true);
     }

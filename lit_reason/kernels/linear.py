@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from lit_reason.kernels.library import address, empty, kernel
+from lit_reason.kernels.library import address, addresses, empty, kernel
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -26,7 +26,10 @@ class _Matrix(ctypes.Structure):
 
 
 class _Layer(ctypes.Structure):
-    _fields_ = (("weight", _Matrix), ("down", _Matrix), ("up", _Matrix), ("place", c_long), ("scale", c_float))
+    _fields_ = (
+        *((name, _Matrix) for name in ("weight", "down", "up")),
+        *(("bias", c_void_p), ("place", c_long), ("scale", c_float)),
+    )
 
 
 class _Layers(ctypes.Structure):
@@ -47,25 +50,28 @@ class Adapter(NamedTuple):
 
 
 class Linears:
-    """Frozen [outputs, inputs] weights that read the same rows, each with a LoRA adapter or none."""
+    """Frozen [outputs, inputs] weights that read the same rows, each with or without a bias and a LoRA adapter."""
 
-    def __init__(self, weights: Sequence[Tensor], adapters: Sequence[Adapter | None]) -> None:
-        self._weights, self._adapters = weights, adapters
+    def __init__(
+        self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], adapters: Sequence[Adapter | None]
+    ) -> None:
+        self._weights, self._biases, self._adapters = weights, biases, adapters
         self.trained = [matrix for adapter in adapters if adapter for matrix in (adapter.down, adapter.up)]
         self._widths = [len(weight) for weight in weights]
-        self._matrices, self._described_at = [*weights, *self.trained], [0]
+        self._tensors = [tensor for tensor in (*weights, *biases, *self.trained) if tensor is not None]
+        self._described_at = [0]
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
         """A copy describes its own matrices: ctypes cannot copy pointers."""
-        return type(self), (self._weights, self._adapters)
+        return type(self), (self._weights, self._biases, self._adapters)
 
     def forward(self, rows: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each layer's output, and the adapters' [tokens, ranks] bottlenecks side by side."""
-        layers, (tokens, inputs) = self._described(), rows.shape
+        layers, (tokens, inputs) = self.described(), rows.shape
         assert inputs == layers.inputs
         outputs = [empty(tokens, width) for width in self._widths]
         bottlenecks = empty(tokens, layers.ranks)
-        kernel("project", "pnppp")(byref(layers), tokens, address(rows), address(bottlenecks), _addresses(outputs))
+        kernel("project", "pnppp")(byref(layers), tokens, address(rows), address(bottlenecks), addresses(outputs))
         return outputs, bottlenecks
 
     def backward(self, rows: Tensor, bottlenecks: Tensor, grads: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -75,25 +81,22 @@ class Linears:
         shapes = [shape for adapter in self._adapters if adapter for shape in (adapter.down.shape, adapter.up.T.shape)]
         adapter_grads = [empty(*shape) for shape in shapes]
         kernel("project_back", "pnpppppp")(
-            *(byref(self._described()), len(rows), address(rows), address(bottlenecks), _addresses(grads)),
-            *(address(bottleneck_grads), address(rows_grad), _addresses(adapter_grads)),
+            *(byref(self.described()), len(rows), address(rows), address(bottlenecks), addresses(grads)),
+            *(address(bottleneck_grads), address(rows_grad), addresses(adapter_grads)),
         )
         return rows_grad, [grad.T if index % 2 else grad for index, grad in enumerate(adapter_grads)]
 
-    def _described(self) -> _Layers:
-        """Describing takes longer than a decode step's smaller products, so it is done only when a matrix has moved."""
-        addresses = [matrix.data_ptr() for matrix in self._matrices]
-        if addresses != self._described_at:
+    def described(self) -> _Layers:
+        """Describing takes longer than a decode step's smaller products, so it is done only when a tensor has moved."""
+        places = [tensor.data_ptr() for tensor in self._tensors]
+        if places != self._described_at:
             layers, ranks = (_Layer * len(self._weights))(), 0
-            for layer, weight, adapter in zip(layers, self._weights, self._adapters, strict=True):
+            for layer, weight, bias, adapter in zip(layers, self._weights, self._biases, self._adapters, strict=True):
                 layer.weight, layer.place = _Matrix.of(weight), ranks
+                layer.bias = None if bias is None else address(bias)
                 if adapter:
                     layer.down, layer.up, layer.scale = _Matrix.of(adapter.down), _Matrix.of(adapter.up), adapter.scale
                     ranks += len(adapter.down)
             self._layers = _Layers(layers, len(layers), self._weights[0].shape[1], ranks)
-            self._described_at = addresses
+            self._described_at = places
         return self._layers
-
-
-def _addresses(tensors: Sequence[Tensor]) -> ctypes.Array[c_void_p]:
-    return (c_void_p * len(tensors))(*map(address, tensors))

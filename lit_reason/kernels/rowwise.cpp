@@ -1,5 +1,5 @@
 // What a layer does to each token by itself, in one pass over memory. Tensors are dense [tokens, width].
-#include "vector.h"
+#include "kernels.h"
 
 static float inverse_rms(const float* row, long width, float epsilon) {
   return 1 / std::sqrt(dot(row, row, width) / width + epsilon);

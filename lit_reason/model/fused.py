@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_reason.kernels import library
+from lit_reason.kernels.decoding import DecoderLayer, DecodeStep
 from lit_reason.kernels.rowwise import rms_norm, rotated, swiglu, unchanged
 from lit_reason.model.attention import Attend, why_not_served
 from lit_reason.model.lora import is_plain_lora
@@ -46,6 +47,8 @@ class _FusedLayer:
         attention, mlp = layer.self_attn, layer.mlp
         self.index, self.head_width, self.scale = attention.layer_idx, attention.head_dim, attention.scaling
         self.head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
+        norms = (layer.input_layernorm, layer.post_attention_layernorm, *(self.head_norms or ()))
+        self.norms, self.epsilon = [norm.weight for norm in norms], norms[0].variance_epsilon
         self.parts = (
             _normed(layer.input_layernorm, attention.q_proj, attention.k_proj, attention.v_proj),
             Projections(unchanged, attention.o_proj),
@@ -53,7 +56,12 @@ class _FusedLayer:
             Projections(swiglu, mlp.down_proj),
         )
 
-    def __call__(self, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], attend: Attend, **_: Any) -> Tensor:
+    def __call__(
+        self, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], attend: Attend | DecodeStep, **_: Any
+    ) -> Tensor:
+        if isinstance(attend, DecodeStep):
+            layer = DecoderLayer(self.index, [p.linears for p in self.parts], self.norms, self.epsilon, self.scale)
+            return attend.through(layer, hidden, *position_embeddings)
         into_attention, out_of_attention, into_mlp, out_of_mlp = self.parts
         rows, by_head = hidden.flatten(0, 1), (*hidden.shape[:2], -1, self.head_width)
         query, key, value = (part.view(by_head) for part in into_attention(rows))

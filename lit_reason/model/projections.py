@@ -20,26 +20,24 @@ class Projections:
     def __init__(self, prelude: Prelude, *layers: Any) -> None:
         self.prelude = prelude
         bases = [getattr(layer, "base_layer", layer) for layer in layers]
-        self.weights = [base.weight for base in bases]
-        self._biases = [(index, base.bias) for index, base in enumerate(bases) if base.bias is not None]
+        self.weights, biases = [base.weight for base in bases], [base.bias for base in bases]
         adapters = [_adapters_of(layer) for layer in layers]
         # All layers switch together, to one adapter or to none.
         self._switch = next(filter(is_plain_lora, layers), None)
-        self._linears: dict[tuple[str, ...], Linears] = {(): Linears(self.weights, [None] * len(layers))}
+        self._linears: dict[tuple[str, ...], Linears] = {(): Linears(self.weights, biases, [None] * len(layers))}
         for name in set().union(*adapters):
-            self._linears[name,] = Linears(self.weights, [named.get(name) for named in adapters])
+            self._linears[name,] = Linears(self.weights, biases, [named.get(name) for named in adapters])
+
+    @property
+    def linears(self) -> Linears:
+        """With the adapter that is active."""
+        return self._linears[() if self._switch is None else tuple(self._switch.active_adapters)]
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        linears = self._linears[() if self._switch is None else tuple(self._switch.active_adapters)]
+        linears = self.linears
         if not torch.is_grad_enabled():
-            return self.outputs(linears, inputs)[0]
-        return _Node.apply(self, linears, *inputs, *linears.trained)
-
-    def outputs(self, linears: Linears, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
-        outputs, bottlenecks = linears.forward(self.prelude(*inputs)[0])
-        for index, bias in self._biases:
-            outputs[index].add_(bias)
-        return outputs, bottlenecks
+            return linears.forward(self.prelude(*inputs)[0])[0]
+        return _Node.apply(self.prelude, linears, *inputs, *linears.trained)
 
 
 def _adapters_of(layer: Any) -> dict[str, Adapter]:
@@ -49,11 +47,11 @@ def _adapters_of(layer: Any) -> dict[str, Adapter]:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, projections: Projections, linears: Linears, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, prelude: Prelude, linears: Linears, *tensors: Tensor) -> tuple[Tensor, ...]:
         """`tensors` are the prelude's inputs, and then the adapters' matrices, for autograd to see."""
         inputs = tensors[: len(tensors) - len(linears.trained)]
-        outputs, bottlenecks = projections.outputs(linears, inputs)
-        ctx.prelude, ctx.linears = projections.prelude, linears
+        outputs, bottlenecks = linears.forward(prelude(*inputs)[0])
+        ctx.prelude, ctx.linears = prelude, linears
         ctx.save_for_backward(bottlenecks, *inputs)
         return tuple(outputs)
 

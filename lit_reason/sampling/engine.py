@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from lit_reason.kernels.attention import NewTokenAttention
-from lit_reason.model.attention import Attend
+from lit_reason.kernels.decoding import DecodeStep
 from lit_reason.records import Rollout
 from lit_reason.rl.micro_batches import shared_start
 from lit_reason.sampling.drawing import draw, through_stop
@@ -44,8 +43,8 @@ def decode(
     top_p: float,
 ) -> tuple[Tensor, Tensor]:
     """The next token of each row, and its log-prob. It reads nothing back from the device, and compiles whole."""
-    attend: Attend = (
-        NewTokenAttention(prompts, own, seating.slot, seating.prompt_length, lengths)
+    attend = (
+        DecodeStep(prompts, own, seating.slot, seating.prompt_length, lengths)
         if fused
         else DecodeAttention(prompts, own, seating, lengths, widths)
     )

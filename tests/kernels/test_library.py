@@ -68,3 +68,9 @@ def test_without_a_compiler_lora_says_so_once_and_runs_unfused(compiler, said, n
     assert not any(load_policy(base, lora_rank=2).fused for _ in range(2))
     (warning,) = (record.getMessage() for record in caplog.records if "kernels" in record.getMessage())
     assert (said or "cannot run g++") in warning and "\n" not in warning
+
+
+@pytest.mark.parametrize("shape", [(3, 0), (2, 5), (1, 300, 3, 64)])
+def test_a_new_tensor_is_dense_aligned_and_no_view(shape):
+    for tensor in [library.empty(*shape) for _ in range(4)]:
+        assert tensor.shape == shape and library.address(tensor) % 64 == 0 and tensor._base is None

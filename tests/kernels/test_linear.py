@@ -29,8 +29,12 @@ def assert_close(found, expected):
 @pytest.mark.parametrize("dtype", TYPES)
 def test_products_of_any_shape_and_layout(dtype):
     draw = random.Random(0).choice
-    for left_turned, right_turned, add, _ in itertools.product([False, True], [False, True], [False, True], range(8)):
-        rows, depth, columns = draw([1, 2, 5, 7, 13, 150]), draw([1, 3, 8, 77, 769, 1601]), draw([1, 7, 16, 33, 131])
+    for left_turned, right_turned, add, _ in itertools.product([False, True], [False, True], [False, True], range(16)):
+        rows, depth, columns = (
+            draw([1, 2, 5, 7, 13, 150]),
+            draw([1, 3, 8, 48, 77, 769, 1600]),
+            draw([1, 7, 16, 33, 131]),
+        )
         left, right = inside_nan(rows, depth, turned=left_turned)[0], inside_nan(depth, columns, dtype, right_turned)[0]
         out, frame = inside_nan(rows, columns)
         expected = left.double() @ right.double() + out * add
@@ -44,9 +48,11 @@ def test_products_of_any_shape_and_layout(dtype):
 def test_every_16_bit_number_is_widened_exactly(dtype, turned):
     numbers = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(256, 256)
     numbers = numbers.nan_to_num(0, 0, 0).T if turned else numbers.nan_to_num(0, 0, 0)
-    out = torch.empty(256, 256)
-    multiply(out, torch.eye(256), numbers)
-    assert torch.equal(out, numbers.float())
+    for rows in (256, 4):  # a few take another way
+        out = torch.empty(256, 256)
+        for part, ones in zip(out.split(rows), torch.eye(256).split(rows), strict=True):
+            multiply(part, ones, numbers)
+        assert torch.equal(out, numbers.float())
 
 
 @pytest.mark.parametrize("tokens", [1, 9, 200])
@@ -54,13 +60,15 @@ def test_layers_with_unlike_adapters_and_their_gradients(tokens):
     weights = [torch.randn(outputs, 45).bfloat16() for outputs in (70, 3, 129)]
     adapters = [Adapter(torch.randn(5, 45), torch.randn(70, 5), 2.0), None]
     adapters.append(Adapter(torch.randn(33, 45), torch.randn(129, 33), 0.25))
-    linears, rows = Linears(weights, adapters), torch.randn(tokens, 45)
+    biases = [None, torch.randn(3), torch.randn(129)]
+    linears, rows = Linears(weights, biases, adapters), torch.randn(tokens, 45)
     outputs, bottlenecks = linears.forward(rows)
     upstream = [torch.randn_like(output) for output in outputs]
     rows_grad, adapter_grads = linears.backward(rows, bottlenecks, upstream)
 
     leaves = x, a, b, c, d = [tensor.double().requires_grad_() for tensor in (rows, *linears.trained)]
     expected = [x @ (w.double() + delta).T for w, delta in zip(weights, (2 * b @ a, 0, d @ c / 4), strict=True)]
+    expected = [output if bias is None else output + bias for output, bias in zip(expected, biases, strict=True)]
     expected_grads = torch.autograd.grad(expected, leaves, [grad.double() for grad in upstream])
     for pair in zip([*outputs, rows_grad, *adapter_grads], [*expected, *expected_grads], strict=True):
         assert_close(*pair)
@@ -68,7 +76,7 @@ def test_layers_with_unlike_adapters_and_their_gradients(tokens):
 
 def test_a_matrix_that_is_given_new_memory_is_followed():
     weight, down, up = torch.ones(1, 1), torch.ones(1, 1), torch.ones(1, 1)
-    linears = Linears([weight], [Adapter(down, up, 1.0)])
+    linears = Linears([weight], [None], [Adapter(down, up, 1.0)])
     assert linears.forward(torch.ones(1, 1))[0][0].item() == 2
     weight.data, up.data = torch.full((1, 1), 3, dtype=torch.bfloat16), torch.full((1, 1), 4.0)
     assert linears.forward(torch.ones(1, 1))[0][0].item() == 7
