@@ -76,8 +76,8 @@ _A = Workload(
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     prompts=4,
     budget=256,
-    flags=_stored_activations(448),  # a prompt and one rollout of full length
-    trl=TrlSettings(micro_batch=2),  # more only adds padding, and at these lengths continuous batching is slower
+    flags=("--optim.micro_batch_tokens=448", "--sampler.max_rollouts=12"),  # 448 hold a prompt and one full rollout
+    trl=TrlSettings(sampler="static"),  # larger micro-batches are no faster, and continuous batching is slower
     problems_per_prompt=1,
     problems=None,
     lora_rank=16,
