@@ -190,8 +190,8 @@ KERNEL void attend_back(const Heads& query, const Heads& key, const Heads& value
 }
 
 // Stores one new token of each rollout, and attends over its prompt and its own tokens.
-KERNEL void attend_new_tokens(const Decoding& step, long heads, float* query, const float* key, const float* value,
-                              float scale, float** stores, float* out) {
+void attend_new_tokens(const Decoding& step, long heads, float* query, const float* key, const float* value,
+                       float scale, float** stores, float* out) {
   float *prompt_keys = stores[0], *prompt_values = stores[1], *own_keys = stores[2], *own_values = stores[3];
   const long width = step.width, kv_heads = step.kv_heads;
   const long together = std::min(DECODED_TOGETHER, divide_up(step.rollouts, omp_get_max_threads()));

@@ -65,8 +65,9 @@ def build(flags: Sequence[str]) -> ctypes.CDLL:
 
     with suppress(OSError, RuntimeError):  # the user may have no home
         for path in _cache().glob(f"kernels-{made_from}-*.so"):
-            if path.name == name_of(path):  # loading one that was cut short would kill the process
-                return ctypes.CDLL(str(path))
+            with suppress(OSError):  # one from another machine may not load here
+                if path.name == name_of(path):  # loading one that was cut short would kill the process
+                    return ctypes.CDLL(str(path))
     with _workplace() as folder:
         path = Path(folder) / "kernels.so"
         _compile(command, [source for source in sources if source.suffix == ".cpp"], path)

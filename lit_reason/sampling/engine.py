@@ -42,7 +42,7 @@ def decode(
     temperature: float,
     top_p: float,
 ) -> tuple[Tensor, Tensor]:
-    """The next token of each row, and its log-prob. It reads nothing back from the device, and compiles whole."""
+    """The next token of each row, and its log-prob. Unless `fused`, it compiles whole and waits for no device."""
     attend = (
         DecodeStep(prompts, own, seating.slot, seating.prompt_length, lengths)
         if fused

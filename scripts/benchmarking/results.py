@@ -129,7 +129,7 @@ def _comparisons(rows: dict[tuple[str, str], list[Run]]) -> Iterator[str]:
             yield f"{title}: **{speed:.2f}x** the tokens a second, in **{memory:.0%}** of the peak memory."
             if runs[0].steps > 1:
                 own, other = (_median(side, lambda run: run.first_peak_bytes) / 1e9 for side in (runs, peer))
-                yield f"{workload}, after its first step: {own:.2f} against {other:.2f} GB, or {own / other:.0%}."
+                yield f"{title}, after one step: {own:.2f} against {other:.2f} GB, or {own / other:.0%}."
 
 
 def _scaling(rows: dict[tuple[str, str], list[Run]]) -> Iterator[str]:

@@ -44,3 +44,5 @@ def test_a_new_token_is_stored_and_sees_only_its_prompt_and_its_own_rollout(mode
     found = model(torch.stack(tokens), position_ids=(prompt_lengths + lengths)[:, None], attend=step, use_cache=False)
     torch.testing.assert_close(found.logits[:, 0], torch.stack(logits), atol=1e-4, rtol=0)
     torch.testing.assert_close(*zip(*newest, strict=True), atol=1e-4, rtol=0)
+    for tensor in (*own.keys, *own.values):
+        assert tensor.isfinite().any(3).any(1).sum(1).tolist() == [length + 1 for length in LENGTHS]
