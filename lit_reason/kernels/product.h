@@ -7,9 +7,9 @@ constexpr long TILE_ROWS = 6;  // twelve sums, a panel's two vectors and one ent
 constexpr long BLOCK_DEPTH = 768, BLOCK_WIDTH = 64;  // of the right side: a block stays in the second-level cache
 constexpr long OWN_ROWS = 48;  // with this many each, threads share out the rows and all lay out the whole right side
 
-// ROWS rows of `out` from `top` on, a panel at a time.
+// ROWS rows of `out` from `top` on, a panel at a time. By value, `scale` would take registers that the sums need.
 template <int ROWS>
-void multiply_rows(const Matrix& out, const Matrix& left, long top, const float* panel, float scale, bool add,
+void multiply_rows(const Matrix& out, const Matrix& left, long top, const float* panel, const float& scale, bool add,
                    Ahead& ahead) {
   const long row_stride = left.row_stride, step = left.column_stride, out_stride = out.row_stride, pace = ahead.pace;
   for (long column = 0; column < out.columns; column += PANEL) {
@@ -17,6 +17,7 @@ void multiply_rows(const Matrix& out, const Matrix& left, long top, const float*
     UNROLLED for (Vector& sum : sums) sum = Vector{};
     const float* entries = left[top];
     const char* wanted = ahead.place;
+#pragma GCC unroll 4
     for (const float* end = panel + left.columns * PANEL; panel != end; panel += PANEL, entries += step) {
       __builtin_prefetch(wanted += pace, 0, 2);
       Vector first = load(panel), second = load(panel + LANES);
@@ -27,17 +28,18 @@ void multiply_rows(const Matrix& out, const Matrix& left, long top, const float*
     }
     ahead.place = wanted;
     const long columns = out.columns - column;
+    const float factor = scale;
     float* corner = out[top] + column;
     auto place = [=](int i) { return corner + i / 2 * out_stride + i % 2 * LANES; };
     if (columns < PANEL) {
       float edge[ROWS][PANEL];
       UNROLLED for (int i = 0; i < 2 * ROWS; i++) store(edge[i / 2] + i % 2 * LANES, sums[i]);
       for (int row = 0; row < ROWS; row++, corner += out_stride)
-        for (long i = 0; i < columns; i++) corner[i] = edge[row][i] * scale + (add ? corner[i] : 0);
+        for (long i = 0; i < columns; i++) corner[i] = edge[row][i] * factor + (add ? corner[i] : 0);
     } else if (add) {
-      UNROLLED for (int i = 0; i < 2 * ROWS; i++) store(place(i), sums[i] * scale + load(place(i)));
+      UNROLLED for (int i = 0; i < 2 * ROWS; i++) store(place(i), sums[i] * factor + load(place(i)));
     } else {
-      UNROLLED for (int i = 0; i < 2 * ROWS; i++) store(place(i), sums[i] * scale);
+      UNROLLED for (int i = 0; i < 2 * ROWS; i++) store(place(i), sums[i] * factor);
     }
   }
 }
