@@ -68,3 +68,12 @@ def test_a_toy_run_compares_both_trainers_and_is_not_repeated(tmp_path, capsys):
 
     assert benchmark.main(flags) == 0
     assert output.read_text() == saved
+
+
+def test_continuous_batching_draws_new_lengths_at_each_step(tmp_path):
+    pytest.importorskip("trl")
+    output = tmp_path / "results.json"
+    assert benchmark.main(["--toy", "--workloads", "B", "--trainers", "trl", "--runs=1", f"--output={output}"]) == 0
+    [run] = json.loads(output.read_text())["runs"]
+    lengths = [lengths for _, lengths in run["groups"]]
+    assert lengths[:2] != lengths[2:4] != lengths[4:]

@@ -11,13 +11,16 @@ _PAGE_TOKENS = 32  # small enough for a group to share its prompt's pages
 
 
 def continuous_batching_options(job: Job) -> dict[str, int]:
-    """On a CPU, room for every rollout and no more: left alone, its cache would take half of the machine's memory."""
+    """On a CPU, room for every rollout and no more: left alone, its cache would take half of the machine's memory.
+
+    There is no seed, because it would be set again at each call, and every step would draw the same numbers.
+    """
     if job.device == "cuda":
-        return {"seed": job.seed}
+        return {}
     workload = job.workload
     longest = max(len(text) for step in job.prompts for text in step) // 2 + workload.budget  # 2 letters a token
     pages = workload.prompts * workload.group_size * (longest // _PAGE_TOKENS + 2)
-    return {"seed": job.seed, "page_size": _PAGE_TOKENS, "num_blocks": pages, "max_batch_tokens": 512}
+    return {"page_size": _PAGE_TOKENS, "num_blocks": pages, "max_batch_tokens": 512}
 
 
 def run(job: Job) -> tuple[list[Step], int]:
