@@ -1,0 +1,12 @@
+# A small model on a CPU: LoRA, small steps and short replies.
+policy:
+  lora_rank: 16
+  activation_checkpointing: false
+data:
+  prompts_per_step: 8
+budget:
+  eval_tokens: 512
+optim:
+  micro_batch_tokens: 1024
+trainer:
+  accelerator: cpu
