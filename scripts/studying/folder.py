@@ -11,10 +11,11 @@ from pathlib import Path
 from lit_reason.errors import UserError, require
 from lit_reason.storage.files import replace_file
 from lit_reason.storage.run_folder import RunFolder
-from studying.task import LEVELS, draw_chain
+from studying.task import LEVELS, Puzzle, draw_puzzle
 
-_VERSION = 1
+_VERSION = 2
 _DRAWS_PER_LEVEL = 1000
+_VALIDATED_PER_LEVEL = 25
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Study:
     @property
     def model(self) -> Path:
         return self.folder / "model"
+
+    @property
+    def free(self) -> Path:
+        """The folder of `baselines`."""
+        return self.folder / "free"
 
     def problems(self, split: str) -> Path:
         return self.folder / f"{split}.jsonl"
@@ -56,14 +62,19 @@ class Study:
                 raise UserError(f"a study is running in {self.folder}: wait, or choose another --output") from error
             stored = file.read()
             require(stored == json.dumps(sizes), f"{self.folder} was started with {stored}: choose another --output")
-            for split in ("train", self.split):
+            for split in ("train", "val", self.split):
                 replace_file(self.problems(split), "".join(json.dumps(row) + "\n" for row in self._rows(split)))
             yield
 
     def _rows(self, split: str) -> Iterator[dict[str, str | int]]:
-        """The held-out problems are all different."""
-        rng = random.Random(split)
         for level in LEVELS:
-            chains = [draw_chain(rng, level, split) for _ in range(_DRAWS_PER_LEVEL)]
-            for chain in chains if split == "train" else list(dict.fromkeys(chains))[: self.problems_per_level]:
-                yield {"question": chain.question, "answer": str(chain.answer), "difficulty": level}
+            for puzzle in self._puzzles(split, level):
+                yield {"question": puzzle.question, "answer": str(puzzle.answer), "difficulty": level}
+
+    def _puzzles(self, split: str, level: int) -> list[Puzzle]:
+        """All different. `val` is kept back from the training split, for the arms that validate as they train."""
+        source = "train" if split == "val" else split
+        rng = random.Random(f"{source}{level}")
+        drawn = list(dict.fromkeys(draw_puzzle(rng, level, source) for _ in range(_DRAWS_PER_LEVEL)))
+        validated = min(self.problems_per_level, _VALIDATED_PER_LEVEL)
+        return drawn[validated:] if split == "train" else drawn[: validated if split == "val" else self.problems_per_level]
