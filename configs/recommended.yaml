@@ -1,4 +1,4 @@
-# The best recipe of docs/study.md, which is a miniature: shorter right answers earn more, in every group.
+# Nothing to tune: it sets its own learning rate and budget, and stops when it stops gaining. See docs/methods.md.
 policy:
   name: hbx/JustRL-DeepSeek-1.5B
 data:
@@ -6,17 +6,23 @@ data:
   problems_per_prompt: 1
   prompts_per_step: 24
 budget:
-  tokens: 16384 # only a ceiling: it need not bind
+  tokens: follow
 rollout:
   group_size: 8
 reward:
-  format_weight: 0.1
-  alpha: 1
-  beta: 1
-  length_when_all_correct: true # these groups hold the plainest waste
+  format_weight: 0
+  terms:
+    - class_path: lit_reason.rl.brevity.Brevity
 loss:
   kl: 0
   average: token
   divide_by_std: false # else a group that differs only in length would count as much as one that differs in accuracy
+optim:
+  target_kl: 0.5
+plateau:
+  patience: 2
+checkpoint:
+  best: tokens
 trainer:
-  max_steps: 375
+  val_check_interval: 8
+  max_steps: 400

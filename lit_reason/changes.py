@@ -12,6 +12,7 @@ from lightning.pytorch import Callback
 from lit_reason.callbacks.budget import BudgetEnforcer
 from lit_reason.callbacks.checkpoints import Checkpointer
 from lit_reason.callbacks.objective import Objective
+from lit_reason.callbacks.plateau import Plateau
 from lit_reason.data.holdout import HOLDOUT, Holdout, rank_of
 from lit_reason.errors import UserError, require
 from lit_reason.storage.evaluation import read_first_and_last, what_changed
@@ -28,7 +29,7 @@ _VALIDATION = (*_PROMPTS, *_SCORES, "validation problems")
 _BUDGET = (*_PROMPTS, "--data.problems_per_prompt", "training source")
 # What a config from before these flags stood for.
 _ADDED = {"--budget.force_answer": False, "--budget.answer_tokens": None, "--prompt.brief_text": ""}
-_ADDED |= dict.fromkeys(("--task.url", "--task.model", "--task.workers"))
+_ADDED |= dict.fromkeys(("--task.url", "--task.model", "--task.workers", "--optim.target_kl", "--plateau.patience"))
 
 
 def stored_config(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,9 +98,11 @@ def outdated_callbacks(
     outdated: tuple[type[Callback], ...] = ()
     if any(cause.startswith(_VALIDATION) for cause in causes):
         log.warning("Earlier validations measured something else, so the objective and best.ckpt start anew.")
-        outdated += (Objective, Checkpointer)
+        outdated += (Objective, Checkpointer, Plateau)
     budget = config["budget"]
-    if any(cause.startswith(_BUDGET) for cause in causes) and (budget["tokens"] == "auto" or budget["tighten"]):
+    if any(cause.startswith(_BUDGET) for cause in causes) and (
+        budget["tokens"] in ("auto", "follow") or budget["tighten"]
+    ):
         log.warning("The budget was measured on other prompts, so it is measured again, on the policy as it is now.")
         outdated += (BudgetEnforcer,)
     return outdated

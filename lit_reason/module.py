@@ -22,9 +22,11 @@ from lit_reason.callbacks.clock import StepClock
 from lit_reason.callbacks.entropy import EntropyLogger
 from lit_reason.callbacks.objective import Objective
 from lit_reason.callbacks.pass_ratio import PassRatioEMA
+from lit_reason.callbacks.plateau import Plateau
 from lit_reason.callbacks.recorder import StepRecorder
 from lit_reason.callbacks.reporting import log_metrics, save_metrics
 from lit_reason.callbacks.stalls import StallGuard
+from lit_reason.callbacks.step_size import StepSize
 from lit_reason.data.datamodule import ProblemDataModule
 from lit_reason.errors import require
 from lit_reason.grading.grader import Grader
@@ -95,6 +97,7 @@ class ReasoningModule(LightningModule):
         budget: BudgetEnforcer | None = None,
         pass_ratio: PassRatioEMA | None = None,
         entropy: EntropyLogger | None = None,
+        plateau: Plateau | None = None,
         data: ProblemDataModule | None = None,
         output: str | os.PathLike[str] | None = None,
         run: RunFolder | None = None,
@@ -109,6 +112,7 @@ class ReasoningModule(LightningModule):
         self.advantage, self.loss = advantage or Advantage(), loss or Loss()
         self.budget, self.pass_ratio = budget or BudgetEnforcer(), pass_ratio or PassRatioEMA()
         self.entropy, self.task, sampler = entropy or EntropyLogger(), make_task(task), sampler or BuiltinSampler()
+        self.plateau, self.step_size = plateau or Plateau(), StepSize()
         self.task.grader = grader or self.task.grader
         self.source, encoder = connect(str(policy.name), prompt or PromptFormat(), sampler)
         self.collector = Collector(encoder, sampler, self.task)
@@ -211,8 +215,11 @@ class ReasoningModule(LightningModule):
 
     def _learn(self, report: StepReport) -> tuple[dict[tuple[int, int], np.ndarray], dict[str, float]]:
         step, settings = self.global_step + 1, self.trainer.optimizers[0].param_groups[0]
-        if self._warms_up and step <= self.optim.warmup_steps and not self.trainer.lr_scheduler_configs:
-            settings["lr"] = peak_rate(self.optim, self.policy) * min(1, step / self.optim.warmup_steps)
+        if self._warms_up and not self.trainer.lr_scheduler_configs:
+            if self.optim.adapts:
+                settings["lr"] = self.step_size.rate(self.optim.adapts, peak_rate(self.optim, self.policy))
+            elif step <= self.optim.warmup_steps:
+                settings["lr"] = peak_rate(self.optim, self.policy) * step / self.optim.warmup_steps
         updater, max_gap = Updater(self, self.optim.max_grad_norm), self.collector.sampler.max_gap
         parts = (self.policy, self.loss, self.optim, self.rollout.temperature, self.ranks, self.stages)
         # With no group kept there is no update, but entropy and the sampler's gap are still watched on one.
@@ -220,6 +227,8 @@ class ReasoningModule(LightningModule):
         advantages = report.advantages or [np.zeros(len(group.rollouts)) for group in groups]
         learner = Learner(updater, *parts, max_gap, step, self.lag.weights_of if self.rollout.lag else None)
         entropies, metrics = learner.learn(groups, advantages, report.budget)
+        if "train/step_kl" in metrics:
+            self.step_size.update(float(settings["lr"]), metrics["train/step_kl"])
         return entropies, metrics | {"train/lr": float(settings["lr"])}
 
     # An evaluation
@@ -257,10 +266,11 @@ class ReasoningModule(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         """Whatever the trainer lacks. A budget, pass ratio or entropy logger that it has takes the place of ours."""
         given: list[Any] = self.trainer.callbacks  # type: ignore[attr-defined]
-        for name, kind in {"budget": BudgetEnforcer, "pass_ratio": PassRatioEMA, "entropy": EntropyLogger}.items():
+        kinds = {"budget": BudgetEnforcer, "pass_ratio": PassRatioEMA, "entropy": EntropyLogger}
+        for name, kind in (kinds | {"plateau": Plateau, "step_size": StepSize}).items():
             setattr(self, name, next((each for each in given if isinstance(each, kind)), getattr(self, name)))
         supplied = [StepClock(), StepRecorder(), StallGuard(), Objective(), self.budget, self.pass_ratio, self.entropy]
-        supplied.append(Cleanup())
+        supplied += [self.plateau, self.step_size, Cleanup()]
         return [callback for callback in supplied if not any(isinstance(each, type(callback)) for each in given)]
 
     def prepare(self, data: ProblemDataModule, stage: str) -> None:
@@ -287,11 +297,10 @@ class ReasoningModule(LightningModule):
         budget, prompt = self.budget, longest_prompt(self.collector, self.data) if self.sizes_sampler else None
         tasks, size = self.data.tasks.values(), self.data.protocol.problems_per_prompt
         forced = max((budget.forcing.room(task, size) for task in tasks if budget.forcing), default=0)
-        return prompt and prompt + max(budget.eval_tokens + forced, 0 if budget.tokens == "auto" else budget.tokens)
+        return prompt and prompt + max(budget.eval_tokens + forced, budget.fixed or 0)
 
     def check_reviser(self) -> None:
-        tokens = self.budget.eval_tokens if self.budget.tokens == "auto" else self.budget.tokens
-        self.reviser.check(self.rollout.group_size, tokens)
+        self.reviser.check(self.rollout.group_size, self.budget.fixed or self.budget.eval_tokens)
 
     def check_forcing(self) -> None:
         cure = "set --sampler.route=completions, or leave --budget.force_answer out"

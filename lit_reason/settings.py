@@ -99,6 +99,8 @@ class OptimSettings:
         prompts_per_update: Split a step into updates of at most this many prompts; null makes one update.
         micro_batch_tokens: Tokens in one forward pass. It changes memory, not results. A longer rollout goes alone.
         eight_bit: Keep AdamW's state in 8 bits.
+        target_kl: Where `lr` is null, raise the rate until a step moves the policy by this many nats a rollout. It
+            takes the place of the warm-up.
     """
 
     lr: float | None = None
@@ -108,12 +110,18 @@ class OptimSettings:
     prompts_per_update: int | None = None
     micro_batch_tokens: int = 8192
     eight_bit: bool = False
+    target_kl: float | None = None
+
+    @property
+    def adapts(self) -> float | None:
+        """The KL that the rate follows. A rate that the user has set wins."""
+        return self.target_kl if self.lr is None else None
 
     def __post_init__(self) -> None:
         _require_finite("optim", self)
         for name in ("lr", "warmup_steps", "weight_decay"):
             require((getattr(self, name) or 0) >= 0, f"--optim.{name} must be 0 or more")
-        for name in ("max_grad_norm", "prompts_per_update", "micro_batch_tokens"):
+        for name in ("max_grad_norm", "prompts_per_update", "micro_batch_tokens", "target_kl"):
             require(getattr(self, name) is None or getattr(self, name) > 0, f"--optim.{name} must be above 0")
 
 

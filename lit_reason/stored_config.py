@@ -10,6 +10,7 @@ from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 from lit_reason.callbacks.budget import BudgetEnforcer
 from lit_reason.callbacks.entropy import EntropyLogger
 from lit_reason.callbacks.pass_ratio import PassRatioEMA
+from lit_reason.callbacks.plateau import Plateau
 from lit_reason.data.datamodule import ProblemDataModule
 from lit_reason.errors import UserError
 from lit_reason.grading.grader import Grader
@@ -31,6 +32,7 @@ SETTINGS: dict[str, type] = {
     "budget": BudgetEnforcer,
     "pass_ratio": PassRatioEMA,
     "entropy": EntropyLogger,
+    "plateau": Plateau,
 }
 # Each may be swapped for a subclass, by its `class_path`.
 PARTS: dict[str, type] = {
@@ -92,6 +94,6 @@ def arguments_from(checkpoint: dict[str, Any], given: dict[str, Any]) -> dict[st
     config = yaml.safe_load(checkpoint["config"])
     if not isinstance(given.get("policy"), PolicySettings | None):
         given = given | {"policy": PolicySettings(**config["policy"] | {"name": str(given["policy"])})}
-    arguments = {name: kind(**config[name]) for name, kind in SETTINGS.items()}
+    arguments = {name: kind(**config.get(name, {})) for name, kind in SETTINGS.items()}
     arguments |= {name: build(name, config[name]) for name in PARTS if name in config and name not in given}
     return arguments | {"task": config.get("task", "math")} | given

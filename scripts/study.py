@@ -35,7 +35,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--output", type=Path, default=Path("runs/study"))
     add("--tune", action="store_true", help="run each arm's three trials, on other held-out problems")
     add("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="runs at once, each on one thread")
-    add("--teaching-steps", type=int, default=3200)
+    add("--teaching-steps", type=int, default=4500)
     add("--training-tokens", type=int, default=150_000, help="sampled by each arm")
     add("--problems-per-level", type=int, default=100, help="held out, at each of five levels")
     args = parser.parse_args(argv)

@@ -17,6 +17,9 @@ log = logging.getLogger(__name__)
 
 CALIBRATION_GROUP_SIZE = 2
 _GUARD_DECAY = 0.7  # of the smoothed accuracy
+_FOLLOWED, _HEADROOM = 0.95, 1.25  # the quantile of the right rollouts' lengths, and the room above it
+_SLOWEST_FALL = 0.85  # in a step, since one step's prompts may all be easy
+_FEWEST_RIGHT = 8  # fewer say little about how long a right rollout can be
 _PACE = 0.5  # the share of the way to its target that the budget moves in a step
 
 
@@ -24,7 +27,8 @@ class BudgetEnforcer(StepWatcher):
     """The hard limit on a rollout's tokens, in training and in evaluation.
 
     Args:
-        tokens: The training budget. `auto` is the median length of the starting policy's rollouts.
+        tokens: The training budget. `auto` is the median length of the starting policy's rollouts. `follow`
+            starts at `eval_tokens`, and then stays a little above nearly all the right rollouts.
         eval_tokens: The limit in evaluation and in calibration. The context window lowers it where it must.
         tighten: Follow the median length down while accuracy is above the starting policy's, and else relax.
         calibration_prompts: The prompts, of two rollouts each, on which `auto` and `tighten` measure the start.
@@ -34,14 +38,14 @@ class BudgetEnforcer(StepWatcher):
 
     def __init__(
         self,
-        tokens: int | Literal["auto"] = "auto",
+        tokens: int | Literal["auto", "follow"] = "auto",
         eval_tokens: int = 32768,
         tighten: bool = False,
         calibration_prompts: int = 32,
         force_answer: bool = False,
         answer_tokens: int | None = None,
     ) -> None:
-        require(tokens == "auto" or tokens >= 1, "--budget.tokens must be auto, or 1 or more")
+        require(tokens in ("auto", "follow") or int(tokens) >= 1, "--budget.tokens must be auto, follow, or 1 or more")
         require(eval_tokens >= 1, "--budget.eval_tokens must be 1 or more")
         require(calibration_prompts >= 1, "--budget.calibration_prompts must be 1 or more")
         require(answer_tokens is None or answer_tokens >= 1, "--budget.answer_tokens must be 1 or more")
@@ -58,21 +62,32 @@ class BudgetEnforcer(StepWatcher):
             room = context_window - shortest_prompt
             require(room > 0, f"no prompt fits the model's context window of {context_window}: use shorter prompts")
             require(
-                self.tokens == "auto" or self.tokens <= room,
+                (self.fixed or 0) <= room,
                 f"a budget of {self.tokens} and a prompt of {shortest_prompt} tokens do not fit the model's context "
                 f"window of {context_window}: lower --budget.tokens to well under {room}",
             )
 
     @property
+    def fixed(self) -> int | None:
+        """None if the rollouts decide the budget, which is then never above `eval_tokens`."""
+        return None if isinstance(self.tokens, str) else self.tokens
+
+    @property
     def start(self) -> int:
-        return int(self.state["median_length"]) if self.tokens == "auto" else self.tokens
+        if self.tokens == "follow":
+            return min(self.eval_tokens, self.context_window)
+        return self.fixed or int(self.state["median_length"])
 
     @property
     def current(self) -> int:
+        if self.tokens == "follow" and not self.tighten:
+            return min(self.start, math.ceil(self.state.get("followed", self.start)))
         return min(self.start, math.ceil(self.state["tightened"])) if self.tighten else self.start
 
     def training_limit(self, prompt_length: int) -> int:
         """0 for a prompt that does not leave room for the whole budget: it is skipped, never cut."""
+        if self.tokens == "follow":  # it starts at the whole window, and is not meant to bind
+            return min(self.current, self.eval_limit(prompt_length))
         return self.current if prompt_length + self.current <= self.context_window else 0
 
     def eval_limit(self, prompt_length: int) -> int:
@@ -84,7 +99,7 @@ class BudgetEnforcer(StepWatcher):
 
     @property
     def needs_calibration(self) -> bool:
-        return not self.state and (self.tokens == "auto" or self.tighten)
+        return "median_length" not in self.state and (self.tokens == "auto" or self.tighten)
 
     def calibrate(self, groups: Sequence[Group]) -> None:
         """Measure the start on groups that were sampled with no budget."""
@@ -97,12 +112,22 @@ class BudgetEnforcer(StepWatcher):
 
     def update(self, groups: Sequence[Group]) -> None:
         """Move the next step's budget. It never passes its start, or it would chase a model that forgets to stop."""
+        if self.tokens == "follow" and not self.tighten:
+            self._follow(groups)
         if not (self.tighten and any(group.scored.any() for group in groups)):
             return
         state, current = self.state, self.current
         state["accuracy"] = _GUARD_DECAY * state["accuracy"] + (1 - _GUARD_DECAY) * accuracy(groups)
         target = _median_length(groups) if state["accuracy"] > state["start_accuracy"] else self.start
         state["tightened"] = min(state["tightened"], current) * (1 - _PACE) + target * _PACE
+
+    def _follow(self, groups: Sequence[Group]) -> None:
+        """With too few right rollouts it widens, or a budget that had fallen too far could never rise again."""
+        right = [length for group in groups for length in group.lengths[group.correct.all(1)]]
+        needed = np.quantile(right, _FOLLOWED) if len(right) >= _FEWEST_RIGHT else self.current
+        followed = max(_HEADROOM * needed, _SLOWEST_FALL * self.state.get("followed", 0))
+        if followed < self.start or "followed" in self.state:
+            self.state["followed"] = float(min(followed, self.start))
 
     def watch(self, report: StepReport) -> dict[str, float]:
         metrics: dict[str, float] = {"budget/tokens": report.budget}

@@ -175,7 +175,7 @@ class BaselinesCLI(ReasoningCLI):
         command = ["lit-reason", "fit", f"--config={self.run.config}", "--output=runs/fit"]
         command += [] if config.data.train else ["--data.train=YOUR_FILE"]
         command += [] if local else [f"--sampler={BuiltinSampler.__module__}.{BuiltinSampler.__name__}"]
-        budget = None if config.budget.tokens == "auto" else config.budget.tokens
+        budget = None if config.budget.tokens == "auto" else self.model.budget.fixed or config.budget.eval_tokens
         rollouts = config.data.prompts_per_step * config.rollout.group_size
         return Plan(self.trainer.max_steps, rollouts, config.data.problems_per_prompt, budget, shlex.join(command))
 

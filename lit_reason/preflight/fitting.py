@@ -37,7 +37,7 @@ def run_of(module: ReasoningModule, hardware: Hardware, sharded: bool, validates
     data, collector, budget = module.data, module.collector, module.budget
     chats = (collector.chat(prompt.problems) for prompt in data.prompts(0, count=_PROMPTS_MEASURED))
     lengths = [len(collector.encoder.encode(chat)) for chat in chats]
-    room = module.source.context_window - (1 if budget.tokens == "auto" else budget.tokens)  # longer ones are skipped
+    room = module.source.context_window - (budget.fixed or 1)  # longer ones are skipped
     evaluated = validates * sum(map(len, data.eval_sets.values())) / data.protocol.problems_per_prompt
     calibrated = budget.needs_calibration * budget.calibration_prompts * CALIBRATION_GROUP_SIZE
     return Run(

@@ -73,7 +73,7 @@ class Run:
     @property
     def trained_length(self) -> int:
         """A rollout with its prompt. A budget that is not calibrated yet may come out as high as the evaluation's."""
-        unknown = self.budget.tokens == "auto" and self.budget.needs_calibration
+        unknown = self.budget.tokens == "follow" or (self.budget.tokens == "auto" and self.budget.needs_calibration)
         return self.prompt_tokens + (self.budget.eval_limit(self.prompt_tokens) if unknown else self.budget.start)
 
     @property

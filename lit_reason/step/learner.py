@@ -21,6 +21,9 @@ from lit_reason.settings import OptimSettings
 from lit_reason.step.optimizer import Updater
 from lit_reason.step.stages import Stages
 
+_PROBED_ONE_IN = 4  # micro-batches are scored again to measure a step
+_MOST_CHANGE = 3.0  # of a token's log-prob, so that one rare token cannot decide the measure
+
 
 @dataclass(frozen=True)
 class _Pass:
@@ -52,6 +55,7 @@ class Learner:
         """Take a step's updates. Gives the entropies of this rank's rollouts, and metrics over all ranks."""
         self._entropies: dict[tuple[int, int], np.ndarray] = {}
         self._sums: Counter[str] = Counter()  # over this rank's tokens
+        self._probes: list[tuple[_Pass, Tensor]] = []  # with their old log-probs
         with self.stages("score"):  # under FSDP no such pass may come between a backward pass and its update
             lagged = self._check_lagged(groups) if self.weights_of else {}
             updates = self._score(self._plan(groups, advantages, budget))
@@ -59,7 +63,9 @@ class Learner:
         for passes in updates:
             with self.stages("learn"):
                 outputs = self.policy.scorer.in_turn([scored.batch for scored in passes], self.temperature)
-                for scored, (new, entropies) in zip(passes, outputs, strict=True):  # each turn is a forward pass
+                for number, (scored, (new, entropies)) in enumerate(zip(passes, outputs, strict=True)):
+                    if self.optim.adapts and passes is updates[0] and number % _PROBED_ONE_IN == 0:
+                        self._probes.append((scored, new.detach()))
                     with self.updater.accumulating(scored is not passes[-1]):
                         self._backward(scored, new, entropies)
             if passes is updates[0] and self.max_gap < math.inf:  # no weight has moved yet
@@ -68,7 +74,21 @@ class Learner:
                 norms.append(self.updater.update())
         sums = self.ranks.total(self._sums)
         self._refuse_stale(sums)
-        return self._entropies, self._metrics(sums, norms) | lagged
+        moved = self._moved() if self.optim.adapts and np.isfinite(norms).any() else {}
+        return self._entropies, self._metrics(sums, norms) | lagged | moved
+
+    @torch.no_grad()
+    def _moved(self) -> dict[str, float]:
+        """The KL of a rollout from the step's starting weights to the new ones, on a share of the micro-batches."""
+        sums = Counter[str]()
+        with self.stages("score"):
+            for scored, old in self._probes:
+                new, _ = self.policy.scorer(scored.batch, self.temperature)
+                if scored.samples[0].key:
+                    kl: Any = ((new - old).abs().clamp(max=_MOST_CHANGE).square() / 2).sum().item()
+                    sums.update(kl=kl, rollouts=len(scored.samples))
+        sums = self.ranks.total(sums)
+        return {"train/step_kl": sums["kl"] / sums["rollouts"]} if math.isfinite(sums["kl"]) else {}
 
     def _plan(
         self, groups: Sequence[Group], advantages: Sequence[np.ndarray], budget: int

@@ -6,7 +6,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 
 class TokenAllowance(Callback):
-    """Ends a run once it has sampled this many tokens, those of groups that dynamic sampling dropped included."""
+    """Ends a run once it has sampled this many tokens, those of dropped groups and of validations included."""
 
     def __init__(self, tokens: int) -> None:
         self.tokens, self.spent = tokens, 0
@@ -17,6 +17,9 @@ class TokenAllowance(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         self.spent += sum(int(group.lengths.sum()) for group in outputs["report"].sampled)
         trainer.should_stop |= self.spent >= self.tokens
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        self.spent += round(sum(row.tokens for row in outputs["rows"]))
 
     def state_dict(self) -> dict[str, Any]:
         return {"spent": self.spent}

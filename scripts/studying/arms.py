@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 BASE = "base"
 SHARED_FLAGS = (
-    "--optim.lr=1e-3",
     "--optim.warmup_steps=0",
     "--optim.prompts_per_update=null",
     "--rollout.group_size=8",
@@ -13,6 +12,7 @@ SHARED_FLAGS = (
     "--pass_ratio.decay=0.9",
     "--policy.activation_checkpointing=false",
     "--budget.eval_tokens=512",
+    "--eval.top_p=1",
     "--trainer.max_steps=10000",  # the allowance of tokens ends a run
 )
 
@@ -33,6 +33,8 @@ class Arm:
     fixed: tuple[str, ...] = ()
     knob: Knob | None = None
     scaled: bool = False  # also evaluated at N = 1 to 5
+    validates: bool = False  # as it trains, out of its own tokens; its best checkpoint is then the one evaluated
+    share: float = 1.0  # of the training tokens
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -46,34 +48,48 @@ class Arm:
 
 
 def _lr(chosen: float) -> Knob:
-    return Knob("optim.lr", (0.0005, 0.001, 0.002), chosen)
+    return Knob("optim.lr", (0.00025, 0.0005, 0.001), chosen)
 
 
 def _alpha(chosen: float) -> Knob:
     return Knob("reward.alpha", (0.2, 1, 4), chosen)
 
 
-# Every step has 18 problems. Few of the starting model's rollouts reach 128 tokens.
-_ALONE = ("--data.prompts_per_step=18", "--budget.tokens=128")
-_THREES = ("--data.prompts_per_step=6",)
-_BCR = Arm("bcr", "bcr", _THREES, Knob("budget.tokens", (75, 90, 105), 75), scaled=True)
+def _limit(chosen: int, problems: int = 1) -> Knob:
+    return Knob("budget.tokens", (45 * problems, 60 * problems, 75 * problems), chosen)
+
+
+# Every step has 12 problems. Few of the starting model's rollouts reach 200 tokens.
+_RATE = "--optim.lr=0.0005"
+_TWELVE = "--data.prompts_per_step=12"
+_ALONE = (_RATE, _TWELVE, "--budget.tokens=200")
+_THREES = (_RATE, "--data.prompts_per_step=4")
+_BCR = Arm("bcr", "bcr", _THREES, _limit(180, 3), scaled=True)
 _DEEPCOMPRESS = Arm("deepcompress", "deepcompress", _ALONE, _alpha(1))
+# No rollout of a group of 8 can lie 3 standard deviations out, and KL-Cov needs a second update.
+_DOT = (*_ALONE, "--rollout.group_size=16", "--data.prompts_per_step=6", "--optim.prompts_per_update=3")
+_RECOMMENDED = Arm("recommended", "recommended", (_TWELVE,), validates=True)
 
 _ARMS = (
     Arm(BASE, scaled=True),
-    Arm("grpo", "grpo", _ALONE, _lr(0.002)),
-    Arm("dapo", "dapo", _ALONE, _lr(0.001)),
-    Arm("hard_cap", "grpo", _ALONE, Knob("budget.tokens", (25, 30, 35), 30)),
-    Arm("length_penalty", "grpo", _ALONE, Knob("reward.length_penalty", (0.25, 1, 4), 4)),
-    Arm("fixed_penalty", "deepcompress", (*_ALONE, "--reward.beta=1"), _alpha(4)),
-    Arm("fixed_bonus", "deepcompress", (*_ALONE, "--reward.beta=-1"), _alpha(0.2)),
+    Arm("grpo", "grpo", _ALONE, _lr(0.0005)),
+    Arm("dapo", "dapo", _ALONE, _lr(0.0005)),
     _BCR,
     _DEEPCOMPRESS,
-    Arm("combined", "combined", (*_THREES, "--budget.tokens=90"), _alpha(4)),
-    Arm("bcr_guarded", "bcr", (*_THREES, "--budget.tokens=auto", "--budget.tighten=true"), _lr(0.001)),
+    Arm("dler", "dler", _ALONE, _limit(60)),
+    Arm("dot", "dot", (*_DOT, "--reviser.margin=4"), Knob("reviser.stds", (1, 2, 3), 1)),
+    Arm("on_policy_sft", "on_policy_sft", _ALONE, _limit(60)),
+    Arm("shorter_wins", "shorter_wins", _ALONE, _alpha(1)),
+    Arm("hard_cap", "grpo", _ALONE, _limit(60)),
+    Arm("length_penalty", "grpo", _ALONE, Knob("reward.length_penalty", (0.25, 1, 4), 1)),
+    Arm("fixed_penalty", "deepcompress", (*_DEEPCOMPRESS.flags, "--reward.beta=1")),
+    Arm("fixed_bonus", "deepcompress", (*_DEEPCOMPRESS.flags, "--reward.beta=-1")),
     Arm("no_correct_only", "deepcompress", (*_DEEPCOMPRESS.flags, "--reward.correct_only=false")),
     Arm("no_ema", "deepcompress", (*_DEEPCOMPRESS.flags, "--pass_ratio.decay=0")),
-    Arm("recommended", "recommended", _ALONE, _alpha(1)),
+    Arm("combined", "combined", _BCR.flags, _alpha(1)),
+    Arm("bcr_guarded", "bcr", (*_THREES, "--budget.tokens=auto", "--budget.tighten=true")),
     Arm("bcr_lag", "bcr", (*_BCR.flags, "--rollout.lag=1", "--sampler=studying.detached.DetachedSampler")),
+    _RECOMMENDED,
+    replace(_RECOMMENDED, name="recommended_half", share=0.5),
 )
 ARMS = {arm.name: arm for arm in _ARMS}

@@ -105,10 +105,24 @@ CLAIMS = {
         for other in ("no_correct_only", "no_ema")
         for check in (_points("deepcompress", other), _tokens("deepcompress", other))
     ),
-    "The recommended recipe is as accurate, in 15% fewer tokens": tuple(
-        check
-        for other in ("deepcompress", "bcr")
-        for check in (_points("recommended", other), _tokens("recommended", other, bound=-15))
+    "The aims of `recommended`": (
+        _points("recommended", "grpo", bound=-_MARGIN),
+        Check(
+            "accuracy at level 6, recommended less grpo, points",
+            ("recommended", "grpo"),
+            lambda a, b: 100 * (a.accuracy_at(6) - b.accuracy_at(6)),
+            above=True,
+            bound=-_MARGIN,
+        ),
+        _tokens("recommended", BASE, bound=-50),
+        Check(
+            "accuracy, recommended less forcing at equal tokens, points",
+            ("recommended",),
+            lambda run: 100 * (run.accuracy - run.forced_accuracy),
+            above=True,
+            bound=10,
+        ),
+        _tokens("recommended_half", "bcr"),
     ),
 }
 

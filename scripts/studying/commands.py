@@ -11,6 +11,7 @@ from studying.arms import BASE, SHARED_FLAGS, Arm
 from studying.folder import Study
 
 _STALLED = 1  # the status of a `fit` that had nothing left to learn from
+_PROTOCOL = ("--eval.samples=2", "--eval.temperature=0.6", "--eval.top_p=1", "--budget.eval_tokens=512")
 _FAST = (
     "--sampler.max_rollouts=256",
     "--sampler.merge=false",  # weights this small gain nothing from a prepacked copy
@@ -23,16 +24,25 @@ def train_and_evaluate(study: Study, arm: Arm, seed: int) -> None:
     folder, model = study.run(arm.name, seed), f"--policy.name={study.model}"
     common = (f"--seed_everything={seed}", *_FAST)
     if arm.name != BASE:
-        allowance = {"class_path": "studying.allowance.TokenAllowance", "init_args": {"tokens": study.training_tokens}}
-        data = (f"--data.train={study.problems('train')}", "--data.val=null", "--ckpt_path=last")
+        tokens = round(arm.share * study.training_tokens)
+        allowance = {"class_path": "studying.allowance.TokenAllowance", "init_args": {"tokens": tokens}}
+        val = study.problems("val") if arm.validates else "null"
+        data = (f"--data.train={study.problems('train')}", f"--data.val={val}", "--ckpt_path=last")
         flags = (f"--config={arm.config}", *SHARED_FLAGS, *arm.flags, f"--trainer.callbacks+={json.dumps(allowance)}")
         _finish("fit", folder / "fit", *flags, model, *data, *common)
-        model = f"--ckpt_path={RunFolder(folder / 'fit').checkpoint('last')}"
-    protocol = ("--eval.samples=2", "--eval.temperature=0.6", "--eval.top_p=1", "--budget.eval_tokens=512")
-    evaluation = (model, f"--data.val={study.problems(study.split)}", *protocol, *common)
+        best, last = map(RunFolder(folder / "fit").checkpoint, ("best", "last"))
+        model = f"--ckpt_path={best if best.exists() else last}"
+    evaluation = (model, f"--data.val={study.problems(study.split)}", *_PROTOCOL, *common)
     _finish("validate", folder / "validate", *evaluation)
     if arm.scaled and study.split == "test":
-        _finish("scale", folder / "scale", *evaluation, "--scale.problems_per_prompt=[1,2,3,4,5]")
+        _finish("scale", folder / "scale", *evaluation, "--eval.samples=1", "--scale.problems_per_prompt=[1,2,3,4,5]")
+
+
+def measure_free_alternatives(study: Study) -> None:
+    """Once for all seeds, as nothing is trained."""
+    model, data = f"--policy.name={study.model}", f"--data.val={study.problems(study.split)}"
+    extent = ("--baselines.limits=[8,16,24,32,48,72]", "--baselines.allowance=20")
+    _finish("baselines", study.free, model, data, *_PROTOCOL, *extent, *_FAST)
 
 
 def compare_with_base(study: Study, arm: str, seed: int) -> Outcome:

@@ -77,4 +77,6 @@ class Study:
         rng = random.Random(f"{source}{level}")
         drawn = list(dict.fromkeys(draw_puzzle(rng, level, source) for _ in range(_DRAWS_PER_LEVEL)))
         validated = min(self.problems_per_level, _VALIDATED_PER_LEVEL)
-        return drawn[validated:] if split == "train" else drawn[: validated if split == "val" else self.problems_per_level]
+        return (
+            drawn[validated:] if split == "train" else drawn[: validated if split == "val" else self.problems_per_level]
+        )

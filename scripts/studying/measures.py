@@ -10,7 +10,7 @@ import numpy as np
 from scipy import stats
 
 from lit_reason.analysis.intervals import Estimate
-from lit_reason.analysis.runs import Series, read_curve, read_metrics
+from lit_reason.analysis.runs import Series, read_baselines, read_curve, read_metrics
 from lit_reason.analysis.scores import Scores, score
 from lit_reason.storage.evaluation import read_evaluation
 from lit_reason.storage.run_folder import RunFolder
@@ -24,6 +24,7 @@ PARTS = 10  # a training curve is the means of this many parts, of equal tokens
 class Result:
     """One arm on one seed."""
 
+    study: Study
     folder: Path
 
     @functools.cached_property
@@ -40,6 +41,15 @@ class Result:
 
     def tokens_at(self, levels: Sequence[int]) -> float:
         return float(self.scores.tokens[np.isin(self.scores.difficulty, levels)].mean())
+
+    def accuracy_at(self, level: int) -> float:
+        return float(self.scores.accuracy[self.scores.difficulty == level].mean())
+
+    @property
+    def forced_accuracy(self) -> float:
+        """What budget forcing gets the starting model in as many tokens, by mixing the two nearest limits."""
+        curve = forcing_curve(self.study)
+        return float(np.interp(self.tokens, *curve.T)) if len(curve) else math.nan
 
     @functools.cached_property
     def by_size(self) -> dict[int, Scores]:
@@ -68,8 +78,24 @@ def read_results(study: Study) -> Results:
     order = [each.name for arm in ARMS.values() for each in (arm, *arm.trials())]
     results: Results = {}
     for arm, seed in sorted((order.index(arm), seed) for arm, seed in study.evaluated() if arm in order):
-        results.setdefault(order[arm], {})[seed] = Result(study.run(order[arm], seed))
+        results.setdefault(order[arm], {})[seed] = Result(study, study.run(order[arm], seed))
     return results
+
+
+@functools.cache
+def _free_scores(folder: Path) -> dict[str, Scores]:
+    """The miniature has never met the words of a request for brevity, so those rows are left out."""
+    return {name: score(each) for name, each in read_baselines(folder).items() if not name.startswith("brief")}
+
+
+def free_scores(study: Study) -> dict[str, Scores]:
+    return _free_scores(study.free) if RunFolder(study.free).status().get("finished") else {}
+
+
+def forcing_curve(study: Study) -> np.ndarray:
+    """[limits, 2] tokens and accuracy, up to the starting model with no limit."""
+    own = (each for name, each in free_scores(study).items() if name.startswith(("forced", "base")))
+    return np.array(sorted((each.tokens.mean(), each.accuracy.mean()) for each in own))
 
 
 def part_means(values: np.ndarray, weights: np.ndarray, parts: int) -> np.ndarray:

@@ -8,8 +8,9 @@ from studying.arms import ARMS, BASE
 from studying.claims import claim_rows
 from studying.commands import compare_with_base
 from studying.folder import Study
-from studying.measures import Results, in_words, over_seeds, read_results
+from studying.measures import Results, free_scores, in_words, over_seeds, read_results
 from studying.plots import draw_plots
+from studying.task import LEVELS
 
 
 def summarise(study: Study) -> str:
@@ -21,10 +22,11 @@ def summarise(study: Study) -> str:
     if study.split == "tune":
         text = _table(["Arm", "Flag", "Trials: accuracy at tokens", "Best"], _tuning_rows(results))
     else:
-        draw_plots(results, study.folder)
-        header = ["Arm", "Accuracy, %", "Tokens a problem", "Against base", "Seeds on which `compare` shows a saving"]
+        draw_plots(results, study)
+        header = ["Arm", "Accuracy, %", "At level 6", "Tokens a problem", "Against base", "Seeds with a saving shown"]
         claims = _table(["Claim", "Check", "Wanted", "Found", "Verdict"], claim_rows(results))
-        text = f"{_table(header, _arm_rows(study, results))}\n\n{claims}"
+        free = _table(["Untrained", *(f"Level {level}" for level in LEVELS), "All"], _free_rows(study))
+        text = "\n\n".join([_table(header, _arm_rows(study, results)), claims, free])
     (study.folder / "results.md").write_text(text + "\n")
     return text
 
@@ -45,7 +47,14 @@ def _arm_rows(study: Study, results: Results) -> Iterator[list[str]]:
             change = fmean(runs[seed].tokens / results[BASE][seed].tokens for seed in seeds) - 1
             shown = sum(compare_with_base(study, arm, seed) is Outcome.SHOWN for seed in seeds)
             against_base = [f"{change:+.0%}", f"{shown} of {len(seeds)}"]
-        yield [f"`{arm}`", in_words(accuracy, ".1f"), in_words(tokens, ".1f"), *against_base]
+        hardest = f"{100 * fmean(run.accuracy_at(LEVELS[-1]) for run in runs.values()):.1f}"
+        yield [f"`{arm}`", in_words(accuracy, ".1f"), hardest, in_words(tokens, ".1f"), *against_base]
+
+
+def _free_rows(study: Study) -> Iterator[list[str]]:
+    for name, scores in free_scores(study).items():
+        parts = [*(scores[scores.difficulty == level] for level in LEVELS), scores]
+        yield [f"`{name}`", *(f"{part.accuracy.mean():.0%} at {part.tokens.mean():.0f}" for part in parts)]
 
 
 def _tuning_rows(results: Results) -> Iterator[list[str]]:

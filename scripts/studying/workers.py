@@ -5,13 +5,13 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 from lit_reason.errors import UserError
 from studying.arms import Arm
-from studying.commands import train_and_evaluate
+from studying.commands import measure_free_alternatives, train_and_evaluate
 from studying.folder import Study
 
 _SIGNALLED = 128  # a command that a signal stopped exits with more than this
@@ -24,6 +24,8 @@ def run_all(study: Study, arms: Sequence[Arm], seeds: Sequence[int], jobs: int) 
         if not study.model.exists():
             pool.submit(_teach, study).result()
         runs = {pool.submit(_run, study, arm, seed): f"{arm.name}, seed {seed}" for seed in seeds for arm in arms}
+        if study.split == "test":
+            runs[pool.submit(_measure, study)] = "the free alternatives"
         for count, run in enumerate(as_completed(runs), 1):
             print(f"{count}/{len(runs)} {runs[run]}: {run.result():.0f} s", flush=True)
     except BaseException:
@@ -43,14 +45,23 @@ def _teach(study: Study) -> None:
 
 
 def _run(study: Study, arm: Arm, seed: int) -> float:
-    started, log = time.monotonic(), study.run(arm.name, seed) / "log.txt"
+    return _logged(study.run(arm.name, seed) / "log.txt", lambda: train_and_evaluate(study, arm, seed))
+
+
+def _measure(study: Study) -> float:
+    return _logged(study.folder / "free.txt", lambda: measure_free_alternatives(study))
+
+
+def _logged(log: Path, work: Callable[[], None]) -> float:
+    """Gives the seconds that it took."""
+    started = time.monotonic()
     try:
         with _output_to(log):
-            train_and_evaluate(study, arm, seed)
+            work()
     except SystemExit as end:
         if isinstance(end.code, int) and end.code > _SIGNALLED:
             raise KeyboardInterrupt from end
-        raise UserError(f"{arm.name} failed on seed {seed}: see {log}") from end
+        raise UserError(f"a run failed: see {log}") from end
     return time.monotonic() - started
 
 

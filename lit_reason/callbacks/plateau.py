@@ -1,0 +1,59 @@
+"""Ends a run that has stopped gaining on its validation problems."""
+
+import logging
+import math
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lit_reason.errors import require
+
+log = logging.getLogger(__name__)
+
+_FEWER_TOKENS, _MORE_ACCURACY = 0.03, 0.02  # smaller gains are mostly noise
+
+
+class Plateau(Callback):
+    """A validation gains if it has 3% fewer tokens, or 2 points more accuracy, than the last one that gained so.
+
+    Args:
+        patience: End the run after this many validations in a row with no gain; null never does.
+    """
+
+    def __init__(self, patience: int | None = None) -> None:
+        require(patience is None or patience >= 1, "--plateau.patience must be 1 or more, or null")
+        self.patience = patience
+        self.load_state_dict({})
+
+    def reached(self, accuracy: float, tokens: float) -> bool:
+        shorter, better = tokens <= (1 - _FEWER_TOKENS) * self.tokens, accuracy >= self.accuracy + _MORE_ACCURACY
+        self.tokens, self.accuracy = tokens if shorter else self.tokens, accuracy if better else self.accuracy
+        self.flat = 0 if shorter or better else self.flat + 1
+        return self.flat >= (self.patience or math.inf)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.global_step:
+            self.load_state_dict({})
+        elif self.flat >= (self.patience or math.inf):
+            self._stop(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == TrainerFn.FITTING:
+            accuracy, tokens = (trainer.callback_metrics[f"val/{n}"].item() for n in ("accuracy", "tokens_per_problem"))
+            if self.reached(accuracy, tokens):
+                self._stop(trainer)
+
+    def _stop(self, trainer: Trainer) -> None:
+        trainer.should_stop = True
+        log.info(
+            f"Training ends, as the last {self.flat} validations gained nothing. --plateau.patience sets how many."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"tokens": self.tokens, "accuracy": self.accuracy, "flat": self.flat}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.tokens: float = state_dict.get("tokens", math.inf)
+        self.accuracy: float = state_dict.get("accuracy", -math.inf)
+        self.flat: int = state_dict.get("flat", 0)

@@ -1,0 +1,33 @@
+"""Chooses the learning rate from how far the steps so far have moved the policy."""
+
+import math
+from typing import Any
+
+from lightning.pytorch import Callback
+
+_MEMORY = 0.7  # one step's KL is a noisy measure
+_MOST_GROWTH = 30.0  # in one step
+
+
+class StepSize(Callback):
+    """For --optim.target_kl. A small step's KL grows as the square of its rate, which gives the rate for the target."""
+
+    def __init__(self) -> None:
+        self.state: dict[str, float] = {}
+
+    def rate(self, target_kl: float, least: float) -> float:
+        """It never goes below the usual rate: over long rollouts in bf16, rounding alone can exceed the target."""
+        if not self.state:
+            return least
+        wanted = math.sqrt(target_kl * self.state["squared_rate"] / self.state["kl"]) if self.state["kl"] else math.inf
+        return max(least, min(wanted, _MOST_GROWTH * self.state["rate"]))
+
+    def update(self, rate: float, kl: float) -> None:
+        sums = {name: _MEMORY * self.state.get(name, 0) + new for name, new in (("squared_rate", rate**2), ("kl", kl))}
+        self.state = sums | {"rate": rate}
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.state)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.state = dict(state_dict)
