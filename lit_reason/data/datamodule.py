@@ -73,7 +73,7 @@ class ProblemDataModule(LightningDataModule):
     """The problems.
 
     Args:
-        train: A benchmark's name, a Hub id, a file, or `generated`. Add `[:K]` for the first K problems. A list
+        train: A benchmark's name, a Hub id, a file, `stories` or `generated`. Add `[:K]` for the first K. A list
             mixes sources, and each may be written as {source: FILE, weight: 2, task: exact}.
         val: One such source, a list of them, or null. `holdout` keeps about a tenth of `train`, 256 at most, out of
             training.

@@ -18,6 +18,7 @@ from lit_reason.data.hub import SPLITS, read_dataset, read_loaded
 from lit_reason.data.layout import Layout
 from lit_reason.data.layout_warnings import layout_warnings
 from lit_reason.data.rows import Skipped, Table
+from lit_reason.data.stories import story_problems
 from lit_reason.data.tables import SUFFIXES, open_table, without_gz
 from lit_reason.errors import UserError, require
 from lit_reason.records import Golds, Problem
@@ -102,10 +103,10 @@ class OpenSource:
         )
         if location == "generated":
             require(parts in ([], ["train"], ["test"]), "generated has the splits train and test, and no configs")
-            problems = generate_problems(parts == ["train"] if parts else training)
-            self._named = {"owner": self._named.get("owner")}
-            rows = [{"question": each.question, "gold": each.gold, "difficulty": each.difficulty} for each in problems]
-            return read_loaded(rows, training)
+            return self._built_in(generate_problems(parts == ["train"] if parts else training))
+        if location == "stories" and not os.path.lexists(path):  # a user's own folder of that name comes first
+            require(not parts, "stories has no splits or configs: write stories, and validate on holdout")
+            return self._built_in(story_problems())
         if benchmark := BENCHMARKS.get(location.lower()):
             self.name, self.unrated = _safe_name(location.lower(), *parts), benchmark.unrated
             self._named = {**self._named, "question": benchmark.question, "answer": benchmark.answer, "difficulty": ""}
@@ -119,10 +120,16 @@ class OpenSource:
         if os.path.lexists(path) or without_gz(path).suffix.lower() in SUFFIXES:
             return open_table(path, ":".join(parts) or None, list(filter(None, self._named.values())), encoding)
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location, re.ASCII):
-            close = difflib.get_close_matches(location[:100].lower(), known := [*BENCHMARKS, "generated"], n=1)
+            known = [*BENCHMARKS, "generated", "stories"]
+            close = difflib.get_close_matches(location[:100].lower(), known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"give a path, a Hub id (owner/name) or {', '.join(known)}"
             raise UserError(f"{location[:200]} is not a file, a folder or a benchmark: {hint}")
         return read_dataset(location, [config], split, training)
+
+    def _built_in(self, problems: list[Problem]) -> Table:
+        self._named = {"owner": self._named.get("owner")}
+        rows = [{"question": each.question, "gold": each.gold, "difficulty": each.difficulty} for each in problems]
+        return read_loaded(rows, training=False)
 
 
 def _parse(source: str) -> tuple[str, list[str], int | None]:
