@@ -1,0 +1,53 @@
+"""docs/compress.ipynb, in a real kernel, with a tiny model in place of its first cell's."""
+
+import os
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.guesser import save_chain
+from tests.tiny import CHAT_TEMPLATE
+
+ROOT = Path(__file__).parents[1]
+FLAGS = ["--trainer.max_steps=6", "--budget.tokens=32", "--budget.eval_tokens=48", "--optim.lr=0.01"]
+
+
+def read_notebook():
+    notebook = nbformat.read(ROOT / "docs/compress.ipynb", as_version=4)
+    return notebook, [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def save_geographer(folder, cities):
+    """A model that dawdles and then names the right country. Its chat template looks the city up for it."""
+    follows, lookup = {}, ""
+    for n, (country, own) in enumerate(cities.items()):
+        follows |= {f"hmm{n} ": {f"hmm{n} ": 0.8, country: 0.2}, country: {"<|end|>": 1.0}}
+        lookup += f"{{% for city in {own} if city in messages[-1].content %}}hmm{n} {{% endfor %}}"
+    save_chain(folder, {"<|end|>": 1.0}, follows)
+    template = f"{CHAT_TEMPLATE}{{% if add_generation_prompt %}}{lookup}{{% endif %}}"
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+def test_it_stores_no_outputs():
+    assert not any(cell.outputs or cell.execution_count for cell in read_notebook()[1])
+
+
+@pytest.mark.slow
+def test_it_ends_with_a_verdict_plots_and_the_exported_model(tmp_path, monkeypatch):
+    notebook, (parameters, rows, *_, verdict, plots, trial) = read_notebook()
+    exec(f"{parameters.source}\n{rows.source}", names := {})
+    model = save_geographer(tmp_path / "model", names["CITIES"])
+    parameters.source = f"MODEL, ROWS, MARGIN, OUTPUT, FLAGS = {str(model)!r}, 200, 0.2, 'run', {FLAGS}"
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+
+    def printed(cell):
+        return "".join(output.get("text", "") for output in cell.outputs)
+
+    assert printed(verdict).endswith("Verdict: shown\n")
+    assert sum("image/png" in output.get("data", {}) for output in plots.outputs) >= 2
+    assert "Japan" in printed(trial)
