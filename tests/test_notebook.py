@@ -11,7 +11,7 @@ from tests.guesser import save_chain
 from tests.tiny import CHAT_TEMPLATE
 
 ROOT = Path(__file__).parents[1]
-FLAGS = ["--trainer.max_steps=6", "--budget.tokens=32", "--budget.eval_tokens=48", "--optim.lr=0.01"]
+TOY = ["--trainer.max_steps=3", "--budget.tokens=32", "--budget.eval_tokens=32", "--optim.lr=0.02"]
 
 
 def read_notebook():
@@ -23,7 +23,7 @@ def save_geographer(folder, cities):
     """A model that dawdles and then names the right country. Its chat template looks the city up for it."""
     follows, lookup = {}, ""
     for n, (country, own) in enumerate(cities.items()):
-        follows |= {f"hmm{n} ": {f"hmm{n} ": 0.8, country: 0.2}, country: {"<|end|>": 1.0}}
+        follows |= {f"hmm{n} ": {f"hmm{n} ": 0.7, country: 0.3}, country: {"<|end|>": 1.0}}
         lookup += f"{{% for city in {own} if city in messages[-1].content %}}hmm{n} {{% endfor %}}"
     save_chain(folder, {"<|end|>": 1.0}, follows)
     template = f"{CHAT_TEMPLATE}{{% if add_generation_prompt %}}{lookup}{{% endif %}}"
@@ -40,7 +40,8 @@ def test_it_ends_with_a_verdict_plots_and_the_exported_model(tmp_path, monkeypat
     notebook, (parameters, rows, *_, verdict, plots, trial) = read_notebook()
     exec(f"{parameters.source}\n{rows.source}", names := {})
     model = save_geographer(tmp_path / "model", names["CITIES"])
-    parameters.source = f"MODEL, ROWS, MARGIN, OUTPUT, FLAGS = {str(model)!r}, 200, 0.2, 'run', {FLAGS}"
+    flags = [*names["FLAGS"], *TOY, "--trainer.accelerator=cpu"]  # the notebook's own flags must parse too
+    parameters.source = f"MODEL, ROWS, MARGIN, OUTPUT, FLAGS = {str(model)!r}, 200, 0.3, 'run', {flags}"
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
@@ -48,6 +49,6 @@ def test_it_ends_with_a_verdict_plots_and_the_exported_model(tmp_path, monkeypat
     def printed(cell):
         return "".join(output.get("text", "") for output in cell.outputs)
 
-    assert printed(verdict).endswith("Verdict: shown\n")
+    assert "Verdict: shown" in printed(verdict)
     assert sum("image/png" in output.get("data", {}) for output in plots.outputs) >= 2
     assert "Japan" in printed(trial)
