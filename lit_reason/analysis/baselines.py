@@ -12,21 +12,13 @@ from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.plots import frontier_plot
 from lit_reason.analysis.runs import ADVICE_FILE, read_baselines
 from lit_reason.analysis.verdict import Outcome, is_guessing, judge
-from lit_reason.analysis.wording import counted, margin_words, points, relative, strict_json
+from lit_reason.analysis.wording import FREE_FLAGS, counted, margin_words, points, relative, strict_json
 from lit_reason.storage.evaluation import EvalSettings
 from lit_reason.storage.files import replace_csv, replace_file
 from lit_reason.terminal import one_line, printable, table
 
 FORMAT_VERSION = 1  # of forecast.json
 _WORTH_TRAINING = 0.8  # of the tokens that are spent without it
-_FLAGS = {
-    "brief": "prompt.brief",
-    "brief_text": "prompt.brief_text",
-    "thinking": "prompt.thinking",
-    "token_limit": "budget.eval_tokens",
-    "force_answer": "budget.force_answer",
-    "problems_per_prompt": "eval.problems_per_prompt",
-}
 _ACTIONS = {"brief": "use this prompt", "no": "turn thinking off", "forced": "force at this limit", "packed": "pack"}
 
 
@@ -52,8 +44,8 @@ def flags_of(point: Point, base: Point, dashes: str = "--") -> str:
         return str(value).lower() if isinstance(value, bool) else shlex.quote(str(value))
 
     own, plain = point.evaluation.settings, base.evaluation.settings
-    changed = [name for name in _FLAGS if spelled(own, name) != spelled(plain, name)]
-    return " ".join(f"{dashes}{_FLAGS[name]}={spelled(own, name)}" for name in changed)
+    changed = [name for name in FREE_FLAGS if spelled(own, name) != spelled(plain, name)]
+    return " ".join(f"{dashes}{FREE_FLAGS[name]}={spelled(own, name)}" for name in changed)
 
 
 def advise(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from lit_reason.analysis.intervals import Estimate
 from lit_reason.analysis.pairing import Pairs, pair
 from lit_reason.analysis.scores import Scores, by_problem, score
 from lit_reason.analysis.standing import Standing
-from lit_reason.analysis.verdict import Outcome, Verdict, judge
+from lit_reason.analysis.verdict import Outcome, Verdict, judge, overruled
 from lit_reason.analysis.wording import (
+    FREE_FLAGS,
     Table,
     amount,
     counted,
@@ -33,8 +34,8 @@ from lit_reason.terminal import one_line, table
 
 _MODEL = ("policy", "checkpoint", "step", "sets")
 # The free alternatives to training are meant to be compared.
-_FREE = ("brief", "brief_text", "thinking", "token_limit", "force_answer", "answer_tokens", "problems_per_prompt")
-_FAIR = (*_FREE, "samples", "seed")
+_FAIR = FREE_FLAGS | {"answer_tokens": "budget.answer_tokens", "samples": "eval.samples", "seed": "seed_everything"}
+_FLAGS = _FAIR | {name: f"eval.{name}" for name in ("temperature", "top_p", "lenient")}
 _OFTEN_TRUNCATED = 0.1
 Prices = tuple[float, float]  # of a million prompt tokens, and of a million sampled ones
 
@@ -57,46 +58,41 @@ def compare(base: Evaluation, tuned: Evaluation, margin: float, set_aside: Colle
     paired = pair(base_scores, tuned_scores)
     pairs = unseen(paired, set_aside) if set_aside else paired
     require(len(pairs), "no problem is left to judge on once a run is chosen: evaluate more, or compare one run")
-    verdict = judge(pairs, margin)
-    if reason := _cut_short(base, tuned, pairs, verdict, margin):
-        verdict = replace(verdict, outcome=Outcome.INCONCLUSIVE, reasons=[reason], problems_needed=None)
-    changes = describe_changes(base.settings, tuned.settings)
-    if "prompt_format" in changes:
-        changes["prompt_format"] = _prompt_changes(base, tuned) or changes["prompt_format"]
+    verdict = _unless_cut_short(base, tuned, pairs, judge(pairs, margin), margin)
+    changes = _changed_settings(base, tuned)
     old, new = base.settings.made_by, tuned.settings.made_by
     content = what_changed(old, new)
-    if "tokenizer" in content and base.settings.policy == tuned.settings.policy:
-        changes["tokenizer"] = f"the tokenizer or the chat template of {base.settings.policy} has changed"
-    fair = (*_FAIR, "top_p") if base.settings.temperature == tuned.settings.temperature == 0 else _FAIR
+    fair = [*_FAIR, "top_p"] if base.settings.temperature == tuned.settings.temperature == 0 else [*_FAIR]
     harmless = [text for name, text in changes.items() if name in fair]
     if confounding := "; ".join(text for name, text in changes.items() if name not in (*fair, *_MODEL)):
-        reason = f"The evaluations are not comparable ({confounding}): evaluate both in the same way."
-        verdict = replace(verdict, outcome=Outcome.INCONCLUSIVE, reasons=[reason], problems_needed=None)
-    notes = [f"Settings that differ: {'; '.join(harmless)}."] if harmless else []
+        cure = "To settle it, evaluate both with the same settings."
+        verdict = overruled(verdict, f"the evaluations are not comparable, because {confounding}", cure)
+    notes = [f"These settings differ, which is allowed: {'; '.join(harmless)}."] if harmless else []
     for side, evaluation, scores in (("base", base, base_scores), ("tuned", tuned, tuned_scores)):
         if len(scores) > len(paired):
             unpaired = counted(len(scores) - len(paired), "problem")
-            notes.append(f"Left out: {unpaired} of the {side} side with no equal problem on the other.")
+            notes.append(f"The verdict leaves out {unpaired} that only the {side} side has.")
         if scores.unscored:
-            notes.append(f"Left out of accuracy: {counted(scores.unscored, 'unscored sample')} of the {side} side.")
+            notes.append(f"Accuracy leaves out {counted(scores.unscored, 'unscored sample')} of the {side} side.")
         if (truncated := scores.mean("truncated").mean()) > _OFTEN_TRUNCATED and not evaluation.settings.force_answer:
             notes.append(
-                f"The {side} side met its limit of {evaluation.settings.token_limit:,} tokens in "
-                f"{truncated:.0%} of samples: its accuracy and tokens hold for that limit only."
+                f"The {side} side reached its limit of {evaluation.settings.token_limit:,} tokens in "
+                f"{truncated:.0%} of samples, so its accuracy and tokens hold for that limit only."
             )
     if new and not old and (drafts := _drafts(pairs.base)):
         notes.append(
-            f"The first release credited {drafts:.0%} of the base's samples though cut off: evaluate it again."
+            f"The first release evaluated the base, and counted {drafts:.0%} of its samples as correct although they "
+            "were cut off. Evaluate it again."
         )
     if new.get("task's code") and "problems" in content:
-        notes.append("The rows differ between the sides: make sure that no column that your task reads has changed.")
+        notes.append("The two sides' data differ. Make sure that no column that your task reads has changed.")
     for name, part in pairs.by_set().items():
         if len(part) < len(pairs) and part.bootstrap().share_change(part.accuracy_change).high < -margin:
             notes.append(f"On {name} alone, accuracy fell by more than the margin. The verdict pools the sets.")
     largest_aligned_block = math.lcm(base.settings.problems_per_prompt, tuned.settings.problems_per_prompt)
     if pairs.bootstrap().prompts * largest_aligned_block < len(pairs.distinct()):
         cause = "The sides grouped problems differently, or copies tie their prompts together"
-        notes.append(f"{cause}, which leaves little to resample: use one seed, and one file with no copies.")
+        notes.append(f"{cause}, so the intervals are wide. Give both the same seed and the same file, with no copies.")
     return Comparison(base, tuned, pairs, margin, verdict, notes, confounding)
 
 
@@ -111,26 +107,53 @@ def _drafts(scores: Scores) -> float:
     return by_problem(scores.rows, lambda row: row.truncated and row.correct and row.score is None).mean()
 
 
-def _cut_short(base: Evaluation, tuned: Evaluation, pairs: Pairs, verdict: Verdict, margin: float) -> str | None:
-    """Why the token limit, and not the model, decides the result."""
+def _unless_cut_short(base: Evaluation, tuned: Evaluation, pairs: Pairs, verdict: Verdict, margin: float) -> Verdict:
+    """The verdict is inconclusive where the token limit, and not the model, decides the result."""
     drafts = _drafts(pairs.tuned)
     if verdict.outcome is Outcome.SHOWN:
         if verdict.accuracy_change.low - drafts > -margin:
-            return None
-        return (
+            return verdict
+        return overruled(
+            verdict,
             f"{drafts:.0%} of the tuned side's samples were cut off at the token limit and still count as correct, "
-            "though their answers may be drafts: evaluate it again."
+            "though their answers may be drafts",
+            "To settle it, evaluate the tuned side again with this release.",
         )
     old, new = base.settings, tuned.settings
     before, after = (side.mean("truncated").mean() for side in (pairs.base, pairs.tuned))
     lowered = same_model(base, tuned) and new.token_limit < old.token_limit
     if new.force_answer or not (lowered and after - before > margin):
-        return None
-    return (
-        f"Both sides are one model, and the lower token limit ({old.token_limit:,} -> {new.token_limit:,}) cut off "
-        f"{after:.0%} of its replies. Accuracy changed by {points(verdict.accuracy_change)}, as a drafted answer is "
-        "no answer. That measures the limit, not a saving: evaluate both under the same --budget.eval_tokens."
+        return verdict
+    return overruled(
+        verdict,
+        f"both sides are the same model, and lowering its token limit from {old.token_limit:,} to {new.token_limit:,} "
+        f"cut off {after:.0%} of its replies",
+        "A reply that is cut off before its answer is wrong, so this measures the limit and not a saving. "
+        "To settle it, evaluate both with the same --budget.eval_tokens.",
     )
+
+
+def _changed_settings(base: Evaluation, tuned: Evaluation) -> dict[str, str]:
+    """A clause for each setting that differs, with its flag and both values."""
+    old, new = base.settings, tuned.settings
+    content, changes = what_changed(old.made_by, new.made_by), describe_changes(old, new)
+    for name, words in changes.items():
+        if name == "prompt_format":
+            changes[name] = _prompt_changes(base, tuned) or words
+        elif name == "task's code":
+            changes[name] = f"{words} has changed"
+        elif name in content:  # a custom prompt or grader, with its arguments
+            changes[name] = _changed(name, *(side.made_by[name] or "built-in" for side in (old, new)))
+        else:
+            write = repr if name == "brief_text" else str
+            changes[name] = _changed(_FLAGS.get(name, name), *(write(getattr(side, name)) for side in (old, new)))
+    if "tokenizer" in content and old.policy == new.policy:
+        changes["tokenizer"] = f"the tokenizer or the chat template of {old.policy} has changed"
+    return changes
+
+
+def _changed(flag: str, old: str, new: str) -> str:
+    return f"--{flag} changed from {old} to {new}"
 
 
 def _prompt_changes(base: Evaluation, tuned: Evaluation) -> str:
@@ -141,7 +164,7 @@ def _prompt_changes(base: Evaluation, tuned: Evaluation) -> str:
         names = [name for name in ("template", "instruction", "example") if old[name] != new[name]]
     except (OSError, LookupError, TypeError, yaml.YAMLError):
         return ""
-    return "; ".join(f"prompt.{name}: {old[name]!r} -> {new[name]!r}" for name in names)
+    return "; ".join(_changed(f"prompt.{name}", repr(old[name]), repr(new[name])) for name in names)
 
 
 def comparison_json(comparison: Comparison, prices: Prices | None = None, shown: Sequence[Point] = ()) -> str:
@@ -165,8 +188,7 @@ def comparison_text(comparison: Comparison, prices: Prices | None, listed: int) 
     if 0 < listed < len(worse) - 1:
         lines.append(f"  ... --worse={len(worse) - 1} shows them all")
     blocks += ["\n".join(lines), "\n".join(map(one_line, comparison.notes))]
-    verdict = comparison.verdict
-    blocks.append("\n".join([f"Verdict: {verdict.outcome.name.lower()}", *map(one_line, verdict.reasons)]))
+    blocks.append("\n".join(map(one_line, comparison.verdict.reasons)))
     return "\n\n".join(filter(None, blocks))
 
 

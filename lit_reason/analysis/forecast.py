@@ -66,8 +66,8 @@ def forecast(base: Scores, forced: Sequence[Scores], plan: Plan, seconds: float)
 
 def forecast_lines(found: Forecast, plan: Plan, rival: tuple[str, float], prices: Prices | None) -> Iterator[str]:
     """`rival` is the name and the tokens a problem of what would be served without training."""
-    shortest = f", and each problem's shortest {found.shortest_right:,.1f}" * (found.shortest_right < found.right)
-    cut = f" Forced to answer at the earliest limit from which it stays right, one takes {found.earliest_cut:,.1f}."
+    shortest = f", and a problem's shortest takes {found.shortest_right:,.1f}" * (found.shortest_right < found.right)
+    cut = f" If it is forced to answer as early as it stays right, it takes {found.earliest_cut:,.1f}."
     yield f"A right reply takes {found.right:,.1f} tokens{shortest}." + cut * (
         found.earliest_cut < found.shortest_right
     )

@@ -34,7 +34,10 @@ def rank(
         choosing = among(start.scores, half := choosing_half(start.scores))
         most_accurate = max(candidates, key=lambda each: known_mean(each.scores.accuracy[choosing]))
         chosen = best_on_half(start, candidates, margin) or most_accurate
-    result = against_free(compare(base[1], chosen.evaluation, margin, set_aside=half), free, half)
+    result = compare(base[1], chosen.evaluation, margin, set_aside=half)
+    if half and (needed := result.verdict.problems_needed):
+        result = _with_reason(result, f"Half of the problems go to choosing a run, so evaluate about {2 * needed:,}.")
+    result = against_free(result, free, half)
     if half:
         result.notes.append(
             f"{chosen.name} was chosen from {counted(len(candidates), 'run')} on {counted(len(half), 'problem')}, "
@@ -49,8 +52,8 @@ def against_free(result: Comparison, free: Mapping[str, Evaluation], half: Colle
         return result
     base = next(iter(free.values()))
     if confounding := compare(base, result.tuned, result.margin).confounding:
-        cure = "give `baselines` the flags of the trained model's evaluation"
-        return _with_reason(result, f"The free alternatives were evaluated in another way ({confounding}): {cure}.")
+        cure = "Run `baselines` with the flags of the trained model's evaluation."
+        return _with_reason(result, f"The free alternatives cannot be compared with it, because {confounding}. {cure}")
     if base.settings.policy != result.base.settings.policy:
         result.notes.append(f"The free alternatives are those of another model, {base.settings.policy}.")
     *alternatives, trained = shared_points(free, {"": result.tuned})

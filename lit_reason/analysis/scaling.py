@@ -45,7 +45,7 @@ def advise(curve: list[ScalePoint], margin: float) -> Iterator[str]:
     if not candidates:
         yield from (f"No setting is clearly {within}.", "Recommendation: keep the reference.")
         return
-    yield f"These are {within}. They are tried on the others, the safest first, until one fails."
+    yield f"These settings are {within}. Each is judged on the rest, the safest first, until one fails."
     while candidates:
         point, pairs = candidates[0]
         if not len(rest := unseen(pairs, half)):
@@ -56,7 +56,7 @@ def advise(curve: list[ScalePoint], margin: float) -> Iterator[str]:
         tried = f"- {point}, on {counted(len(rest), 'problem')}: {changes}."
         if verdict.outcome is not Outcome.SHOWN:
             needed = verdict.problems_needed
-            more = [f"Half go to choosing, so give `scale` about {2 * needed:,}."] if needed else []
+            more = [f"Half of the problems go to choosing, so give `scale` about {2 * needed:,}."] if needed else []
             yield " ".join([tried, "Not confirmed.", *verdict.reasons, *more])
             break
         best = point

@@ -33,7 +33,7 @@ class Standing:
             claim = f"At equal tokens, the trained model {words[self.standing]} the best free alternative"
         return (
             f"{claim}, {name}: accuracy {points(self.accuracy_change)}, tokens {relative(self.token_ratio)}, on the "
-            f"{counted(self.problems, 'problem')} that had no part in choosing it."
+            f"{counted(self.problems, 'problem')} that were not used to choose it."
         )
 
 

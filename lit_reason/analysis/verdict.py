@@ -1,7 +1,7 @@
 """Whether paired results show fewer tokens at an accuracy within the margin."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from lit_reason.analysis.intervals import MIN_PROMPTS, NORMAL_QUANTILE, WORST_CASE_TAIL, Estimate
 from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.scores import Scores, known_mean
-from lit_reason.analysis.wording import counted, margin_words
+from lit_reason.analysis.wording import counted, margin_points, margin_words, token_words
 from lit_reason.errors import require
 
 DEFAULT_MARGIN = 0.02
@@ -27,10 +27,13 @@ class Outcome(Enum):
     INCONCLUSIVE = 4
 
 
+_OPENINGS = {Outcome.SHOWN: "Saving shown", Outcome.WORSE: "Worse", Outcome.INCONCLUSIVE: "Inconclusive"}
+
+
 @dataclass(frozen=True)
 class Verdict:
     outcome: Outcome
-    reasons: list[str]
+    reasons: list[str]  # the first names the outcome, and can stand alone
     accuracy_change: Estimate  # tuned - base
     token_ratio: Estimate  # tuned / base
     problems_needed: int | None = None
@@ -47,39 +50,52 @@ def judge(pairs: Pairs, margin: float) -> Verdict:
     accuracy = bootstrap.share_change(pairs.accuracy_change)
     tokens = bootstrap.ratio(pairs.tuned.tokens, pairs.base.tokens)
     evidence, caveats = _evidence(pairs)
-    allowed = margin_words(margin)
 
-    def verdict(outcome: Outcome, reasons: list[str], needed: int | None = None) -> Verdict:
-        return Verdict(outcome, [*caveats, *reasons], accuracy, tokens, needed)
+    def verdict(outcome: Outcome, finding: str, *advice: str, needed: int | None = None) -> Verdict:
+        return Verdict(outcome, [f"{_OPENINGS[outcome]}: {finding}.", *caveats, *advice], accuracy, tokens, needed)
 
     if math.isnan(accuracy.value):
-        return verdict(Outcome.INCONCLUSIVE, ["No problem was scored on both sides."])
+        cure = "Find out why the task gives these replies no score, and evaluate again."
+        return verdict(Outcome.INCONCLUSIVE, "no problem was scored on both sides", cure)
     if not len(evidence):
-        return verdict(Outcome.INCONCLUSIVE, ["Equal accuracy proves nothing there."])
-    faults = [f"Accuracy fell by more than {allowed}."] if accuracy.high < -margin else []
-    faults += ["It spends more tokens."] if tokens.low > 1 else []
+        cure = "Run `lit-reason check` to see how the replies are read, and then evaluate again."
+        return verdict(Outcome.INCONCLUSIVE, "neither side does better than guessing, so no saving counts", cure)
+    faults = []
+    if accuracy.high < -margin:
+        faults.append(f"accuracy fell by {-100 * accuracy.value:.1f} points, which is beyond {margin_words(margin)}")
+    if tokens.low > 1:
+        faults.append(f"it spends {token_words(tokens.value)}")
     if faults:
-        return verdict(Outcome.WORSE, faults)
+        return verdict(Outcome.WORSE, ", and ".join(faults))
 
     # Both claims must hold for all the problems, and also for those that are evidence.
     strict, changes = evidence.bootstrap(), evidence.worst_accuracy_change
     lowest = min(accuracy.low, strict.share_change(changes).low, strict.worst_share_change(changes))
     saves = max(tokens.high, strict.ratio(evidence.tuned.tokens, evidence.base.tokens).high) < 1
-    reasons = ["It spends fewer tokens." if saves else "A saving in tokens is not shown."]
+    spent = token_words(tokens.value) if saves else "a saving in tokens is not shown"
+    spent += ", and" if saves == (lowest > -margin) else ", but"
+    advice = []
     if lowest > -margin:
-        reasons.append(f"Accuracy is within {allowed}.")
+        held = f"{100 * accuracy.value:.1f} points higher" if lowest > 0 else f"within {margin_points(margin)}"
+        finding = f"{spent} accuracy is {held}"
         if saves:
-            return verdict(Outcome.SHOWN, reasons)
+            return verdict(Outcome.SHOWN, finding)
     elif (evidence.base.scored != evidence.tuned.scored).any():
-        reasons.append(f"Samples that only one side left unscored may hide a loss of {-100 * lowest:.1f} points.")
-        return verdict(Outcome.INCONCLUSIVE, reasons)
+        finding = f"{spent} samples that only one side left unscored may hide a loss of {-100 * lowest:.1f} points"
+        return verdict(Outcome.INCONCLUSIVE, finding, "To settle it, have the task score those samples too.")
     else:
-        doubt = f"it may be {-100 * accuracy.low:z.1f} points lower"
-        if accuracy.low > -margin:
-            doubt = f"so few problems can miss a rare failure, which could make it {-100 * lowest:.1f} points lower"
-        reasons.append(f"Accuracy is not shown to be within {allowed}: {doubt}.")
-    needed, advice = _problems_needed(evidence, accuracy, tokens, margin)
-    return verdict(Outcome.INCONCLUSIVE, [*reasons, advice], needed)
+        unseen = accuracy.low > -margin  # the interval alone would have passed
+        loss = -100 * (lowest if unseen else accuracy.low)
+        finding = f"{spent} accuracy may be {loss:z.1f} points lower, and the margin is {margin_points(margin)}"
+        advice += ["So few problems can miss a rare failure."] if unseen else []
+    needed, cure = _problems_needed(evidence, accuracy, tokens, margin)
+    return verdict(Outcome.INCONCLUSIVE, finding, *advice, cure, needed=needed)
+
+
+def overruled(verdict: Verdict, finding: str, cure: str) -> Verdict:
+    """The same figures, where something other than the model may explain them."""
+    reasons = [f"{_OPENINGS[Outcome.INCONCLUSIVE]}: {finding}.", cure]
+    return replace(verdict, outcome=Outcome.INCONCLUSIVE, reasons=reasons, problems_needed=None)
 
 
 def _evidence(pairs: Pairs) -> tuple[Pairs, list[str]]:
@@ -112,9 +128,9 @@ def _problems_needed(pairs: Pairs, accuracy: Estimate, tokens: Estimate, margin:
         premises.append(f"the true saving is {saving:.0%}")
     if room <= margin / 4:  # so near the margin, the number would be huge and mean nothing
         room = margin
-        premises.append("accuracy is in truth unchanged")
+        premises.append("accuracy is really unchanged")
     if not room:
-        return None, "With no margin only a rise in accuracy can be shown: allow a margin."
+        return None, "With a margin of 0, only a rise in accuracy can pass. To settle it, allow a margin."
     premise = " and ".join(premises) or "the measured changes hold"
     prompts = bootstrap.prompts
     for_accuracy = _POWER * prompts * bootstrap.variance(pairs.worst_accuracy_change) / room**2 + _UNSEEN / room
@@ -122,4 +138,4 @@ def _problems_needed(pairs: Pairs, accuracy: Estimate, tokens: Estimate, margin:
     needed = math.ceil(max(for_accuracy, for_tokens, MIN_PROMPTS, 1.2 * prompts) * len(pairs) / prompts)
     unit = 10 ** max(len(str(needed)) - 2, 0)
     needed = math.ceil(needed / unit) * unit
-    return needed, f"About {counted(needed, 'problem')} are needed, not {len(pairs):,}, if {premise}."
+    return needed, f"About {counted(needed, 'problem')} would settle it, if {premise}. It was judged on {len(pairs):,}."

@@ -10,6 +10,15 @@ from lit_reason.storage.evaluation import EvalSettings
 from lit_reason.terminal import one_line
 
 Table = list[list[str]]  # the first row is the header
+# The settings that the free alternatives change, with their flags.
+FREE_FLAGS = {
+    "brief": "prompt.brief",
+    "brief_text": "prompt.brief_text",
+    "thinking": "prompt.thinking",
+    "token_limit": "budget.eval_tokens",
+    "force_answer": "budget.force_answer",
+    "problems_per_prompt": "eval.problems_per_prompt",
+}
 
 
 def percent(estimate: Estimate) -> str:
@@ -34,7 +43,18 @@ def relative(ratio: Estimate) -> str:
 
 
 def margin_words(margin: float) -> str:
-    return f"the margin of {100 * margin:g} point{'' if margin == 0.01 else 's'}"
+    return f"the margin of {margin_points(margin)}"
+
+
+def margin_points(margin: float) -> str:
+    return f"{100 * margin:g} point{'' if margin == 0.01 else 's'}"
+
+
+def token_words(ratio: float) -> str:
+    """Whole percents, unless they would round a change to nothing or to everything."""
+    change = abs(ratio - 1)
+    size = f"{100 * change:.2g}%" if change < 0.01 else f"{change:.2%}" if ratio < 0.01 else f"{change:,.0%}"
+    return f"{size} {'fewer' if ratio < 1 else 'more'} tokens"
 
 
 def counted(number: int, noun: str) -> str:

@@ -25,13 +25,14 @@ def compare(
     json: bool = False,
     plot: str | None = None,
 ) -> None:
-    """Say whether TUNED spends fewer tokens than BASE at an accuracy within the margin.
+    """Say whether TUNED spends fewer tokens than BASE without losing more accuracy than the margin allows.
 
-    Exits with 0 if that is shown, 3 if TUNED is shown to be worse, 4 if it is inconclusive, and 2 on bad input.
+    It exits with 0 if the saving is shown, 3 if TUNED is worse, 4 if the result is inconclusive, and 2 on bad input.
 
     Args:
-        runs: BASE and one or more TUNED, each a run folder or an eval/step-* folder. One run folder alone stands for
-            its first and last evaluations. Add the folder of `baselines` to compare with the free alternatives too.
+        runs: BASE and one or more TUNED, each a run folder or an eval/step-* folder. If you give only one run, its
+            first evaluation is compared with its last. Add the folder that `baselines` wrote to compare with the free
+            alternatives too.
         margin: The loss of accuracy that you accept, as a share: 0.02 is two points.
         input_price: The price of a million prompt tokens, to show the cost of 1,000 correct answers.
         output_price: The price of a million sampled tokens.

@@ -32,17 +32,31 @@ def command(capsys):
 @pytest.mark.parametrize(
     ("correct", "tokens", "code", "said"),
     [
-        (RIGHT, 60, 0, "Verdict: shown"),
-        (RIGHT, 100, 4, "No saving was measured"),
-        (RIGHT, 130, 3, "It spends more tokens"),
-        ([0] * 30 + [1] * 270, 60, 3, "Accuracy fell by more than the margin of 2 points"),
-        ([0] * 3 + [1] * 297, 60, 4, "problems are needed, not 300, if the measured changes hold"),
-        ([0] * 7 + [1] * 293, 60, 4, "problems are needed, not 300, if accuracy is in truth unchanged"),
+        (RIGHT, 60, 0, "\n\nSaving shown: 40% fewer tokens, and accuracy is within 2 points.\n"),
+        (RIGHT, 99.7, 0, "Saving shown: 0.3% fewer tokens"),
+        (RIGHT, 0.2, 0, "Saving shown: 99.80% fewer tokens"),
+        (RIGHT, 100, 4, "Inconclusive: a saving in tokens is not shown, but accuracy is within 2 points.\nNo saving"),
+        (RIGHT, 130, 3, "Worse: it spends 30% more tokens."),
+        ([0] * 30 + [1] * 270, 60, 3, "Worse: accuracy fell by 10.0 points, which is beyond the margin of 2 points."),
+        ([0] * 3 + [1] * 297, 60, 4, "would settle it, if the measured changes hold. It was judged on 300."),
+        ([0] * 7 + [1] * 293, 60, 4, "would settle it, if accuracy is really unchanged"),
+        ([0] * 7 + [1] * 293, 60, 4, "Inconclusive: 40% fewer tokens, but accuracy may be "),
     ],
 )
 def test_verdicts_and_exit_codes(store, rows, command, correct, tokens, code, said):
     found, text = command(store("base", rows(RIGHT)), store("tuned", rows(correct, tokens)))
     assert (found, said in text) == (code, True)
+
+
+def test_a_clear_gain_in_accuracy_is_not_called_within_the_margin(store, rows, command):
+    _, text = command(store("base", rows([0] * 60 + [1] * 240)), store("tuned", rows(RIGHT, 60)))
+    assert text.endswith("Saving shown: 40% fewer tokens, and accuracy is 20.0 points higher.\n")
+
+
+def test_a_choice_among_runs_asks_for_twice_the_problems(store, rows, command):
+    _, text = command(*(store(str(tokens), rows([1] * 60, tokens)) for tokens in (100, 70, 60)), "--json")
+    record = json.loads(text)
+    assert record["reasons"][-1].endswith(f"so evaluate about {2 * record['problems_needed']}.")
 
 
 def test_drafts_that_the_first_release_credited_prove_no_saving(store, rows, command):
@@ -61,14 +75,14 @@ def test_a_small_flawless_set_proves_nothing(store, rows, command):
     for name, correct in (("flawless", flawless), ("nearly", nearly)):
         code, text = command(store("base", rows(flawless)), store(name, rows(correct, 50)))
         assert code == 4
-        assert 160 <= int(re.search(r"About (\d+) problems are needed", text)[1]) <= 200
+        assert 160 <= int(re.search(r"About (\d+) problems would settle it", text)[1]) <= 200
     assert "can miss a rare failure" in text
 
 
 def test_a_set_too_small_to_rule_out_a_saving_asks_for_more(store, rows, command):
     code, text = command(store("base", rows([1] * 6)), store("tuned", rows([1] * 6, [20, 50, 90, 110, 160, 200])))
     assert code == 4
-    assert "problems are needed, not 6, if the true saving is 10%." in text
+    assert "would settle it, if the true saving is 10%. It was judged on 6." in text
 
 
 def test_one_run_folder_compares_its_first_and_last_finished_evaluations(store, rows, command, tmp_path):
@@ -102,17 +116,18 @@ def test_the_problems_that_got_worse_are_listed_as_text(store, rows, command):
 @pytest.mark.parametrize(
     ("changes", "code", "named"),
     [
-        ({"brief": True}, 0, "brief: False -> True"),
-        ({"brief": True, "prompt_format": "other"}, 4, "not comparable (the prompt's class, template, instruction or"),
-        ({"grader": "Mine"}, 4, "not comparable (grader: Grader -> Mine)"),
-        ({"task": "json"}, 4, "not comparable (task: math -> json)"),
-        ({"thinking": False}, 0, "thinking: True -> False"),
-        ({"token_limit": 64}, 0, "token_limit: 1000 -> 64"),
-        ({"seed": 7}, 0, "seed: 0 -> 7"),
-        ({"temperature": 0.0}, 4, "not comparable (temperature: 0.6 -> 0.0)"),
-        ({"top_p": 1.0}, 4, "not comparable (top_p: 0.9 -> 1.0)"),
-        ({"lenient": True, "brief": True}, 4, "not comparable (lenient: False -> True)"),
-        ({"prompt_format": "other"}, 4, "not comparable (the prompt's class, template, instruction or"),
+        ({"brief": True}, 0, "--prompt.brief changed from False to True"),
+        ({"brief_text": "Hurry."}, 0, "--prompt.brief_text changed from '' to 'Hurry.'"),
+        ({"brief": True, "prompt_format": "other"}, 4, "because the prompt's class, template, instruction or"),
+        ({"grader": "Mine"}, 4, "not comparable, because --grader changed from Grader to Mine."),
+        ({"task": "json"}, 4, "because --task changed from math to json."),
+        ({"thinking": False}, 0, "--prompt.thinking changed from True to False"),
+        ({"token_limit": 64}, 0, "--budget.eval_tokens changed from 1000 to 64"),
+        ({"seed": 7}, 0, "--seed_everything changed from 0 to 7"),
+        ({"temperature": 0.0}, 4, "because --eval.temperature changed from 0.6 to 0.0."),
+        ({"top_p": 1.0}, 4, "because --eval.top_p changed from 0.9 to 1.0."),
+        ({"lenient": True, "brief": True}, 4, "because --eval.lenient changed from False to True."),
+        ({"prompt_format": "other"}, 4, "because the prompt's class, template, instruction or"),
     ],
 )
 def test_differences_in_settings_are_named(store, rows, command, changes, code, named):
@@ -126,11 +141,11 @@ def test_differences_in_settings_are_named(store, rows, command, changes, code, 
         (
             {"made_by": {"prompt": "Mine(tone='dry')"}, "prompt_format": "x"},
             4,
-            "(prompt: built-in -> Mine(tone='dry'))",
+            "because --prompt changed from built-in to Mine(tone='dry').",
         ),
-        ({"made_by": {"grader": "Near(digits=1)"}}, 4, "(grader: Near(digits=3) -> Near(digits=1))"),
-        ({"made_by": {"prompt": "", "weights": "b", "problems": "b"}}, 0, "Verdict: shown"),
-        ({}, 0, "Verdict: shown"),
+        ({"made_by": {"grader": "Near(digits=1)"}}, 4, "--grader changed from Near(digits=3) to Near(digits=1)."),
+        ({"made_by": {"prompt": "", "weights": "b", "problems": "b"}}, 0, "Saving shown"),
+        ({}, 0, "Saving shown"),
     ],
 )
 def test_a_custom_prompts_or_graders_arguments_are_compared(store, rows, command, changes, code, said):
@@ -146,7 +161,7 @@ def test_another_instruction_is_named_with_both_values(store, rows, command, tmp
         store(f"{run}/eval/step-000000", rows(RIGHT), prompt_format=run)
         prompt = {"template": "auto", "instruction": instruction, "example": None}
         (tmp_path / run / "config.yaml").write_text(yaml.safe_dump({"prompt": {"init_args": prompt}}))
-    assert "(prompt.instruction: 'Box it.' -> 'Be bold.')" in command(tmp_path / "a", tmp_path / "b")[1]
+    assert "--prompt.instruction changed from 'Box it.' to 'Be bold.'" in command(tmp_path / "a", tmp_path / "b")[1]
 
 
 def copies(problems, times):
@@ -247,7 +262,7 @@ def test_json_is_one_strict_object(store, rows, command, correct, tokens, code, 
     assert record["accuracy_change"]["low"] < 0 < record["sets"]["sums"]["accuracy_change"]["high"]
     assert (record["base"]["accuracy"]["value"], record["tuned"]["tokens_per_problem"]["value"]) == (correct, tokens)
     assert record["base"]["cost_of_1000_correct"]["value"] == (pytest.approx(0.22) if correct else None)
-    assert record["notes"] == ["Settings that differ: seed: 0 -> 1."]
+    assert record["notes"] == ["These settings differ, which is allowed: --seed_everything changed from 0 to 1."]
     assert all(reason in command(*sides)[1] for reason in record["reasons"]) and record["reasons"]
 
 
@@ -256,9 +271,9 @@ def test_problems_pair_by_their_text(store, rows):
     tuned = rows([0, 1, 1, 0], question=["b", "a", " a\r\n", "c"], gold=["1", "1", "1", "9"])
     found = compare(read_evaluation(store("base", base)), read_evaluation(store("tuned", {"renamed": tuned})), 0.02)
     assert found.pairs.accuracy_change.tolist() == [0, 0, 0]
-    assert [note.split(" side")[0] for note in found.notes] == [
-        "Left out: 2 problems of the base",
-        "Left out: 1 problem of the tuned",
+    assert found.notes == [
+        "The verdict leaves out 2 problems that only the base side has.",
+        "The verdict leaves out 1 problem that only the tuned side has.",
     ]
 
 
@@ -281,10 +296,10 @@ EASY = [True] * 270 + [False] * 30
     ("base", "tuned", "code", "said"),
     [
         ({"scored": EASY}, {"scored": EASY}, 0, "30 unscored samples of the base side"),
-        ({}, {"scored": EASY}, 4, "Samples that only one side left unscored may hide a loss of 1"),
-        ({"scored": EASY}, {}, 4, "Samples that only one side left unscored may hide a loss of 1"),
-        ({"scored": EASY}, {"scored": EASY, "tokens": np.where(EASY, 100, 1)}, 4, "A saving in tokens is not shown"),
-        ({"scored": False}, {"scored": False}, 4, "No problem was scored on both sides"),
+        ({}, {"scored": EASY}, 4, "samples that only one side left unscored may hide a loss of 1"),
+        ({"scored": EASY}, {}, 4, "samples that only one side left unscored may hide a loss of 1"),
+        ({"scored": EASY}, {"scored": EASY, "tokens": np.where(EASY, 100, 1)}, 4, "a saving in tokens is not shown"),
+        ({"scored": False}, {"scored": False}, 4, "no problem was scored on both sides"),
     ],
 )
 @pytest.mark.filterwarnings("error")
@@ -322,7 +337,7 @@ def test_a_loss_on_one_set_is_not_hidden_by_a_gain_on_another(store, rows, comma
     tuned = {"easy": rows(RIGHT, 50), "hard": rows([0] * 25 + [1] * 25, 50)}
     _, text = command(store("base", base), store("tuned", tuned))
     assert "On hard alone, accuracy fell" in text
-    assert "The base side met its limit of 1,000 tokens in 14% of samples" in text
+    assert "The base side reached its limit of 1,000 tokens in 14% of samples" in text
 
 
 @pytest.mark.parametrize("problems", [1, 2, 6])

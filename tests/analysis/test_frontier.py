@@ -103,7 +103,7 @@ def test_the_report_does_not_take_the_starting_model_for_a_trained_one(free, sto
 def test_alternatives_that_were_evaluated_in_another_way_give_no_standing(free, store, rows, capsys):
     start, run = (store(name, rows(right(8), n * VARIED), step=n, temperature=1.0) for name, n in (("a", 99), ("b", 9)))
     found = verdict_of(capsys, start, run, free)
-    assert found["free_alternative"] is None and "temperature: 0.6 -> 1.0" in found["reasons"][-1]
+    assert found["free_alternative"] is None and "temperature changed from 0.6 to 1.0" in found["reasons"][-1]
 
 
 def test_the_report_draws_the_frontier_and_gives_each_runs_standing(free, store, rows, tmp_path):

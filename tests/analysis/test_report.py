@@ -90,7 +90,7 @@ def test_several_runs_of_every_kind(store, rows, tmp_path):
     main(["report", *folders, f"--output={tmp_path}/new/out"])
     text = Page((tmp_path / "new/out/report.html").read_text(encoding="utf-8")).text
     for said in (
-        "Shown. It spends fewer tokens.",
+        "Saving shown: 50% fewer tokens, and accuracy is within 2 points.",
         "base and unrelated share no problem",
         "On its own.",
         "Recommendation: tiny at N = 2",

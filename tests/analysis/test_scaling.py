@@ -50,7 +50,7 @@ def test_a_setting_that_was_lucky_on_the_choosing_half_gives_way_to_a_safer_one(
     measure(4, 30, wrong=range(0, 48, 4))
     *_, safe, lucky, last, advice = conclude_scaling(tmp_path, 0.05).splitlines()
     assert safe.startswith("- tiny at N = 2") and safe.endswith("Confirmed.")
-    assert lucky.startswith("- tiny at N = 3") and "Not confirmed. Accuracy fell" in lucky
+    assert lucky.startswith("- tiny at N = 3") and "Not confirmed. Worse: accuracy fell" in lucky
     assert last == "- tiny at N = 4 with a budget of 1,000: not tried."
     assert advice == "Recommendation: tiny at N = 2 with a budget of 1,000."
 

@@ -283,7 +283,7 @@ def test_a_run_whose_template_changed_midway_is_not_compared_with_its_start(caps
     edit_template()
     resume()
     assert status_of(lit_reason, "compare", "run") == 4
-    assert "not comparable (the tokenizer or the chat template of model has changed)" in capsys.readouterr().out
+    assert "because the tokenizer or the chat template of model has changed" in capsys.readouterr().out
 
 
 def test_a_resume_on_mended_golds_shows_no_before_and_after(capsys):
@@ -309,7 +309,7 @@ def test_compare_sees_a_graders_own_arguments(capsys):
     for digits in (1, 2):
         lit_reason("validate", config="tiny.yaml", grader=f"{__name__}.Near", grader__digits=digits, output=digits)
     assert status_of(lit_reason, "compare", 1, 2) == 4
-    assert "grader: Near(digits=1) -> Near(digits=2)" in capsys.readouterr().out
+    assert "--grader changed from Near(digits=1) to Near(digits=2)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("opening", "closing"), [("<think>", "</think>"), ("[THINK]", "[/THINK]")])
@@ -330,4 +330,4 @@ def test_a_lower_limit_that_cuts_the_thinking_shows_no_saving(opening, closing, 
     assert status_of(lit_reason, "compare", 9, 3, "--json") == 4
     found = json.loads(capsys.readouterr().out)
     assert (found["base"]["accuracy"]["value"], found["tuned"]["accuracy"]["value"]) == (1, 0)
-    assert "lower token limit (9 -> 3) cut off 100%" in found["reasons"][0]
+    assert "token limit from 9 to 3 cut off 100%" in found["reasons"][0]

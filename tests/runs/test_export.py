@@ -95,7 +95,7 @@ def test_a_merged_model_carries_all_that_is_needed_to_use_it(home, lora_run, tmp
     sampling = GenerationConfig.from_pretrained(folder)
     assert (sampling.temperature, sampling.top_p, sampling.top_k, sampling.eos_token_id) == (0.6, 0.8, 0, [257, 258])
     card = (folder / "README.md").read_text()
-    assert "4 paired problems" in card and "Verdict: inconclusive" in card and "51.0" in card
+    assert "4 paired problems" in card and "Inconclusive: " in card and "51.0" in card
     assert "````text\n<|start|>system\nAdd. ``` <script>" in card
 
     settings = folder / "lit_reason.yaml"
