@@ -277,7 +277,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def servers():
-    """Gives a function that starts a server as docs/vllm.md does, but for the changes given."""
+    """Gives a function that starts a server as docs/servers.md does, but for the changes given."""
     documented = {"logprobs_mode": "processed_logprobs", _DEV: True}
     with ExitStack() as stack:
 

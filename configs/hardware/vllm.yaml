@@ -1,3 +1,3 @@
-# Sample from vLLM servers, which are sent the weights every step. --sampler.launch starts them: see docs/vllm.md.
+# Sample from vLLM servers, which are sent the weights every step. --sampler.launch starts them: see docs/servers.md.
 sampler:
   class_path: lit_reason.sampling.vllm.VllmSampler
