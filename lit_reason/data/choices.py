@@ -58,7 +58,7 @@ def find_pointer(examples: Sequence[tuple[Any, list[str]]]) -> tuple[str, list[s
     picks = {way: [_pointed_at(_flat(answer), options, way) for answer, options in examples] for way in ways}
     best = min(picks, key=lambda way: picks[way].count(None))
     rivals = [way for way in picks if picks[way].count(None) == picks[best].count(None) and picks[way] != picks[best]]
-    warnings = [f"answers were read as {best}, but could be {way}: letters would be clear" for way in rivals[:1]]
+    warnings = [f"answers were read as {best}, but could be {way}: write them as letters" for way in rivals[:1]]
     return best, [] if best == _LETTER else warnings
 
 
@@ -78,7 +78,7 @@ def options_of(value: Any) -> list[str]:
     while options and not options[-1]:  # a row with fewer options than the file has columns
         options.pop()
     if len(options) > len(LETTERS) or not all(options):
-        raise Unusable(f"it has an empty option, or more than {len(LETTERS)}")
+        raise Unusable(f"it has an empty option, or more than {len(LETTERS)} options")
     labels = [re.match(rf"\(?{LETTERS[index]}(?:\) ?|[.:] )(?=.)", option) for index, option in enumerate(options)]
     if all(labels):
         return [option[label.end() :] for option, label in zip(options, labels, strict=True) if label]

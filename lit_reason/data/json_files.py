@@ -22,13 +22,15 @@ def read_json(path: Path, encoding: str, part: str | None) -> tuple[Iterator[Ent
     first, second, *_ = *islice(filter(None, map(str.strip, read_lines(path, encoding, size))), 2), "", ""
     may_be_lines = path.suffix.lower() != ".json" or (second and first.endswith("}"))
     if may_be_lines and first != "{" and not first.startswith("["):
-        require(part is None, f"{path} has no parts: remove ':{part}'")
+        require(part is None, f"{path} has no parts, such as sheets, to choose from: remove ':{part}'")
         return _lines(path, encoding), "line"
     require(size <= MAX_DOCUMENT_BYTES, f"{path} is a JSON document that is too large: save it as JSON Lines")
     with explained(f"{path} is not JSON", "correct it"):
         document = _decode("".join(read_lines(path, encoding, size)), str(path))
     items = _unwrap(document, path, part) if isinstance(document, dict) else document
-    require(part is None or items is not document, f"{path} has no parts: remove ':{part}'")
+    require(
+        part is None or items is not document, f"{path} has no parts, such as sheets, to choose from: remove ':{part}'"
+    )
     return (_row(number, item, f"{path}: item {number}") for number, item in enumerate(items, 1)), "item"
 
 

@@ -34,7 +34,7 @@ def _answer_warnings(layout: Layout) -> Iterator[str]:
     if rounded := [
         value for value in columns.values(answer) if isinstance(value, str) and type(stored(value)) is float
     ]:
-        yield f"the answer {rounded[0]} was read as the sheet shows it: for {stored(rounded[0])}, show more decimals"
+        yield f"the answer {rounded[0]} was read as the sheet shows it: to use {stored(rounded[0])}, show more decimals"
     if not is_final:
         if layout.examples and layout.pointer in choices.POSITIONS:
             yield "its answers are the positions of options, which no reply will equal: use --task=choice"
@@ -53,4 +53,4 @@ def _rival(layout: Layout, role: str, keys: frozenset[str], may_wrap: bool) -> I
     columns = layout.columns
     if role not in columns.chosen and (rival := columns.rival(role, keys, may_wrap=may_wrap)):
         used = columns.used[role].name
-        yield f"the {role} was read from {used!r}, not {rival.name!r}: {columns.flag.format(role)} chooses"
+        yield f"the {role} was read from {used!r}, not {rival.name!r}: {columns.flag.format(role)} chooses the column"

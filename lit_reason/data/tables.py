@@ -29,7 +29,10 @@ def open_table(path: Path, part: str | None = None, named: Collection[str] = (),
         require(path.is_file(), f"{path} is not a regular file: give the path of a saved file")
         require(suffix in SUFFIXES, f"{path} is not a kind of file that can be read: save it as {', '.join(SUFFIXES)}")
         require(size <= MAX_FILE_BYTES, f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB: split it")
-        require(part is None or suffix in _JSON + _WORKBOOK, f"{path} has no parts: remove ':{part}'")
+        require(
+            part is None or suffix in _JSON + _WORKBOOK,
+            f"{path} has no parts, such as sheets, to choose from: remove ':{part}'",
+        )
         if suffix in _WORKBOOK + _PARQUET:
             return Table(read_workbook(path, part, named) if suffix in _WORKBOOK else read_parquet(path))
         encoding, notes = (encoding, []) if encoding else detect_encoding(path)

@@ -71,7 +71,7 @@ def probes(trained: Trained) -> list[Probe]:
             room = min(room, switch + 1 - len(prompt))
         found.append((prompt, trained.source.tokenizer.encode(reply, add_special_tokens=False)[:room]))
     found = [probe for probe in found if probe[1]]
-    require(found, "the prompt format leaves no room in the context window, so the export cannot be checked")
+    require(found, "the prompt fills the context window, so the export cannot be checked: train with a shorter prompt")
     return found
 
 

@@ -44,7 +44,7 @@ class Trained:
         require(
             not (self.trained_on and found) or found == self.trained_on,
             f"{self.settings.name} does not hold the weights that the checkpoint was trained on: "
-            "give their place in --base",
+            "give the folder or Hub id of those weights in --base",
         )
 
     def chat(self, question: str) -> Chat:

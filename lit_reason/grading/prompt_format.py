@@ -74,7 +74,10 @@ class PromptFormat:
     def around(self, chat: list[Message]) -> list[Message]:
         """The chat of any other task than math. It stays as it is, but for an instruction that the user has set."""
         own = type(self).messages is not PromptFormat.messages
-        require(not (own or self.example), "--prompt.example and --prompt classes are for math: put yours in the data")
+        require(
+            not (own or self.example),
+            "--prompt.example and --prompt classes are for math: with another task, put your wording in the data",
+        )
         added = (self.instruction * (self.instruction != INSTRUCTION) + _BRIEF * self.brief).strip()
         if added and chat[0]["role"] == "system":
             return [chat[0] | {"content": f"{chat[0]['content']}\n\n{added}"}, *chat[1:]]

@@ -50,7 +50,10 @@ def load_adapter(model: PreTrainedModel, source: ModelSource, reference: bool) -
     config.inference_mode, config.init_lora_weights = False, config.init_lora_weights or True
     changes_base = str(config.init_lora_weights).lower() in ("pissa", "olora")
     in_4_bits = getattr(model, "is_loaded_in_4bit", False)
-    require(not (changes_base and in_4_bits), f"{source.adapter} changes its base, which has 4 bits here: {_MERGE_IT}")
+    require(
+        not (changes_base and in_4_bits),
+        f"{source.adapter} changes its base weights (PiSSA or OLoRA), but they are in 4 bits here: {_MERGE_IT}",
+    )
     misfit = f"{source.adapter} does not fit {source.base}"
     try:
         weights = load_peft_weights(source.adapter, device="cpu")

@@ -64,7 +64,8 @@ def load_model(
             source.base, config=config, output_loading_info=True, **options
         )
     except OSError as error:
-        raise UserError(f"cannot load the weights of {source.base}: {error}") from error
+        cure = "check --policy.name, or download the model again"
+        raise UserError(f"cannot load the weights of {source.base} ({error}): {cure}") from error
     missing = sorted(report["missing_keys"])
     require(not missing, f"{source.base} lacks weights such as {missing[:1]}: save the whole causal language model")
     model.generation_config = GenerationConfig()  # its top-k and penalties must not reach our samples

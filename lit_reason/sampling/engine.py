@@ -97,7 +97,7 @@ class Engine:
         """Gives the request's index."""
         require(
             (needed := len(request.prompt_tokens) + request.limit) <= self.longest,
-            f"the KV cache holds {self.longest} tokens of one rollout, which may need {needed}: "
+            f"the KV cache holds {self.longest} tokens, and one rollout with its prompt may need {needed}: "
             "lower --budget.tokens or --budget.eval_tokens, or raise --sampler.kv_gib",
         )
         index = next(self._indices)

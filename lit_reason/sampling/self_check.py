@@ -67,6 +67,8 @@ def fastest_that_agrees(
         failures.append(f"{candidate.name} ({cause})")
     if failures:
         log.warning(
-            "Sampling uses %s, which is slower, since this failed its check: %s.", chosen.name, "; ".join(failures)
+            "Sampling uses %s, which is slower, since a faster way failed its check: %s.",
+            chosen.name,
+            "; ".join(failures),
         )
     return chosen

@@ -69,7 +69,7 @@ class ServerSampler(Sampler):
     def connect(self, name: str) -> None:
         model, self._cards = self._find(name)
         if model != name and not self.model:
-            log.warning(f"The server's only model, {model!r}, is taken to be {name}.")
+            log.warning(f"The server's only model, {model!r}, is taken to be {name}: check that it is.")
         self._dialect = Dialect(model)
 
     def identity(self) -> str:
@@ -205,7 +205,9 @@ class _Order:
         if rollout.length > request.limit:
             server._warn_once("The server does not keep to the limit on tokens. Longer replies count in full.")
         if not request.chat and rollout.prompt_length != len(request.prompt_tokens):
-            server._warn_once("The server counts other prompt tokens than it was sent: it may have changed them.")
+            server._warn_once(
+                "The server's prompt token count is not what was sent, so it may have changed the prompt."
+            )
         return rollout
 
     def _doubt_cut(self, rollout: TextRollout) -> None:
@@ -215,7 +217,7 @@ class _Order:
             self._cut_at.add(rollout.length)
             raise TryAgain(f"a reply that was {cause}")
         cure = "lower --budget.eval_tokens, or start the server with a longer context"
-        require(self.request.control, f"the server has no room, and a reply was {cause}: {cure}")
+        require(self.request.control, f"the server's context is too short, so a reply was {cause}: {cure}")
         self.server._warn_once(f"The server cuts replies before their limit: {cure}.")
 
 

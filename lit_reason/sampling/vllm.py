@@ -83,7 +83,10 @@ class VllmSampler(Sampler):
             self.servers = Owned(Launch(launch, gpus, tensor_parallel, args), self.folder, *pace)
         else:
             for name, value in {"gpus": gpus, "tensor_parallel": tensor_parallel, "args": args}.items():
-                require(not value, f"--sampler.{name} is for a server that we start: set --sampler.launch, or clear it")
+                require(
+                    not value,
+                    f"--sampler.{name} applies only when lit-reason starts vLLM: set --sampler.launch, or clear it",
+                )
             self.servers = Borrowed(Replicas(urls, concurrency, timeout, patience), self.folder)
         self._settings: dict[str, Settings] = {}
         self._version: Version | None = None
@@ -115,7 +118,7 @@ class VllmSampler(Sampler):
     def check_training(self, sampling: Sampling) -> None:
         require(
             sampling.top_p == 1,
-            "vLLM gives no log-probs after temperature and before top-p: set --rollout.top_p=1 to train with it",
+            "training needs log-probs from before top-p, which vLLM gives only without it: set --rollout.top_p=1",
         )
         require(
             _COLDEST <= sampling.temperature <= _HOTTEST,
@@ -205,7 +208,7 @@ class VllmSampler(Sampler):
             for url, settings in self._settings.items():
                 require(
                     needed <= settings.context_window,
-                    f"a rollout may need {needed} tokens and {url} holds {settings.context_window}: "
+                    f"a rollout may need {needed} tokens, and the context of {url} holds {settings.context_window}: "
                     "raise its --max-model-len, or lower --budget.tokens or --budget.eval_tokens",
                 )
             calls = [_completion(r, seed, sampling, self._version) for r in requests for seed in r.seeds]

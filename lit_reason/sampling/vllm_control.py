@@ -124,7 +124,7 @@ class Control:
             if sleep:
                 self._ask(Call(f"/sleep?level={1 if version.adapter else 2}"))
         except UserError as error:  # the rollouts are good all the same
-            log.warning(f"{self.url} was not freed: {error}")
+            log.warning(f"{self.url} did not unload the adapter or go to sleep, so it keeps that memory: {error}")
 
     def restore(self, adapters: Collection[str], replaced: bool) -> None:
         """Leave it awake, with its own weights if they were `replaced`, and without these adapters."""

@@ -106,7 +106,7 @@ class Launch:
         require(tensor_parallel is None or tensor_parallel >= 1, "--sampler.tensor_parallel must be 1 or more")
         require(
             not gpus or (len(set(gpus)) == len(gpus) and set(gpus) <= set(range(torch.cuda.device_count()))),
-            f"--sampler.gpus must list different GPUs, counted from 0, of the {torch.cuda.device_count()} in sight",
+            f"--sampler.gpus must list different GPUs, counted from 0, of the {torch.cuda.device_count()} visible ones",
         )
         try:
             self.args = shlex.split(args)

@@ -163,7 +163,10 @@ class Owned(Servers):
         processes, tries = self._running[1], 0
         while True:
             # Or the other ranks would start the servers again, for a run that is over.
-            require(self.folder.is_dir(), f"{self.folder} is gone, so a rank has ended or it was deleted: run again")
+            require(
+                self.folder.is_dir(),
+                f"{self.folder} is gone, because a rank has ended or someone deleted it: run the command again",
+            )
             try:
                 with processes.lock:
                     urls = processes.revive(waiting)

@@ -141,7 +141,7 @@ class Sandbox:
 
     def _require_sound(self) -> None:
         if (self._bwrap.poll() or 0) < 0:
-            raise BrokenSandbox("a program's sandbox was ended from outside: find what ends `bwrap`, and resume")
+            raise BrokenSandbox("another process killed a program's sandbox: find what kills `bwrap`, and resume")
         if not self.output.startswith(READY):
             raise BrokenSandbox(
                 f"bubblewrap cannot start a program ({one_line(self._errors.decode(errors='replace'), 200)}): "

@@ -83,7 +83,10 @@ class EvaluationWriter:
             changes = "; ".join(describe_changes(read_settings(folder), settings).values())
             require(not changes, f"{folder} holds an evaluation with other settings ({changes}): choose a new --output")
         else:
-            require(not any(folder.glob("*.jsonl")), f"{folder} holds rows without settings: choose a new --output")
+            require(
+                not any(folder.glob("*.jsonl")),
+                f"{folder} holds results but no {SETTINGS_FILE} that describes them: choose a new --output",
+            )
             replace_file(folder / SETTINGS_FILE, json.dumps({"version": FORMAT_VERSION, **asdict(settings)}, indent=2))
         for name in settings.sets:
             whole = self.whole_prompts(name)

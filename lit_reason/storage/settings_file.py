@@ -65,7 +65,8 @@ def read_settings(model: str) -> dict[str, dict[str, Any]]:
         inside = any(place.exists() and place.resolve().is_relative_to(path.parent.resolve()) for place in places)
         require(
             module in sys.modules or not inside,
-            f"{path} names code in the model's own folder, {module}, which is never run: read it, and move it away",
+            f"{path} names code in the model's own folder, {module}, which is never run from there: "
+            "read it, and if you trust it, move it elsewhere on the Python path",
         )
     return settings
 

@@ -71,7 +71,10 @@ def make_task(given: AnyTask) -> Task:
             vars(found).update(options)
             Task.__post_init__(found)
             return found
-        require(callable(found) or name.startswith(FUNCTION), f"the task {name} is no function and no Task: name one")
+        require(
+            callable(found) or name.startswith(FUNCTION),
+            f"the task {name} is neither a function nor a Task: name one of those in --task",
+        )
         return FunctionTask(name.removeprefix(FUNCTION), **options)
     except TypeError as error:
         raise UserError(f"the task {name} cannot be built ({error}): correct the --task flags") from error

@@ -46,8 +46,8 @@ class CodeTask(Task):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(0 < self.seconds < math.inf, "the code task's seconds must be a number above 0")
-        require(type(self.memory_mb) is int and self.memory_mb >= 64, "the code task's memory_mb must be 64 or more")
+        require(0 < self.seconds < math.inf, "--task.args.seconds must be a number above 0")
+        require(type(self.memory_mb) is int and self.memory_mb >= 64, "--task.args.memory_mb must be 64 or more")
         require(self.workers is None or self.workers >= 1, "--task.workers must be 1 or more")
 
     @property
@@ -73,10 +73,13 @@ class CodeTask(Task):
                 f"{len(bad):,} of {len(problems):,} rows have no tests that can be run, and get no score: {first}."
             )
         if shown := sum(map(shows_all_its_tests, problems)):
-            cause = "the model is shown it, and can pass by giving its result back"
+            cause = "the prompt shows it, so a program can pass by just returning that result"
             log.warning(f"{shown:,} of {len(problems):,} rows have only one assertion: {cause}. Add more.")
         (outcome,) = self._run([("def f(): return 1", Calls("assert f() == 1", ("f",)))])
-        require(outcome is Outcome.PASSED, "even a trivial program fails: raise the code task's seconds or memory_mb")
+        require(
+            outcome is Outcome.PASSED,
+            "even a trivial program fails: raise --task.args.seconds or --task.args.memory_mb",
+        )
 
     def score_all(self, completions: Sequence[Completion]) -> Sequence[Any]:
         problems = {id(each.problem): each.problem for each in completions}  # equal questions may differ in tests

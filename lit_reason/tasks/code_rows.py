@@ -121,7 +121,7 @@ def _name_bound_by(node: ast.AST) -> str | None:
 def _inputs_and_outputs(stored: dict[str, Any], starter: str) -> Tests:
     inputs, outputs, name = stored.get("inputs"), stored.get("outputs"), stored.get("fn_name")
     if not (isinstance(inputs, list) and isinstance(outputs, list) and len(inputs) == len(outputs) > 0):
-        raise BadTests("its `input_output` does not have an output for each of some inputs")
+        raise BadTests("its `input_output` needs `inputs` and `outputs` lists of the same length, and not empty")
     if not name:
         # TACO's rows from GeeksforGeeks ask for a method, and their inputs are prose such as "arr[] = {1, 2}".
         if "class Solution" in starter and not re.search(r"input\(|stdin", starter):

@@ -59,7 +59,10 @@ class JsonTask(Task):
 
     def check(self, problems: Sequence[Problem]) -> None:
         cure = "name the gold column with --data.answer_column, or use --task=exact"
-        require(any(map(self.gradable, problems)), f"no gold is JSON{' that fits' * bool(self.schema)}: {cure}")
+        require(
+            any(map(self.gradable, problems)),
+            f"no gold is JSON{' that fits --task.schema' * bool(self.schema)}: {cure}",
+        )
 
 
 def tool_calls(text: str) -> list[dict[str, Any]]:

@@ -51,7 +51,7 @@ def pack(chats: Sequence[list[Message]]) -> list[Message]:
         return chats[0]
     require(
         all(chat[:-1] == earlier and isinstance(chat[-1]["content"], str) for chat in chats),
-        f"only chats that end in text and are alike before it can share a prompt: {_ONE_AT_A_TIME}",
+        f"chats can share a prompt only if they end in text and their earlier turns are the same: {_ONE_AT_A_TIME}",
     )
     return [*earlier, {"role": "user", "content": f"{_INSTRUCTION}\n\n{listed([c[-1]['content'] for c in chats])}"}]
 

@@ -76,7 +76,9 @@ class Judge:
         if failures:
             self._stop_above(max(_MOST_FAILED * len(self._failed), _FEW - 1), failures[-1])
             cause = one_line(failures[-1].cause, 300)
-            log.warning(f"The judge gave no verdict on {len(failures)} of {len(new)} requests, so no score: {cause}.")
+            log.warning(
+                f"The judge gave no verdict on {len(failures)} of {len(new)} requests, which get no score: {cause}."
+            )
         return {text: self._known.get(key) for text, key in keys.items()}
 
     def _stop_above(self, most: float, last: Refusal) -> None:

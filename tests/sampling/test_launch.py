@@ -114,7 +114,7 @@ def test_heads_are_counted_though_layers_differ():
     [
         ({"launch": "no-such-vllm"}, "there is no program 'no-such-vllm'"),
         ({"urls": "localhost:1"}, "--sampler.launch=false"),
-        ({"gpus": [4]}, "of the 4 in sight"),
+        ({"gpus": [4]}, "of the 4 visible ones"),
         ({"args": "--host 0.0.0.0"}, "takes no address"),
         ({"args": "'"}, "as for a shell"),
         ({"launch": False, "gpus": [1]}, "set --sampler.launch"),

@@ -161,7 +161,7 @@ def test_a_task_is_stored_by_name_and_a_function_is_not_imported_until_it_scores
     ("given", "message"),
     [
         ("numbr", "no task 'numbr'"),
-        ("math.pi", "no function"),
+        ("math.pi", "neither a function nor a Task"),
         ({"name": "number", "schema": {}}, "cannot be built"),
         ({"pass_score": math.nan}, "pass_score"),
     ],
