@@ -9,16 +9,19 @@ budget:
   tokens: follow
 rollout:
   group_size: 8
+  temperature: 0.7
 reward:
   format_weight: 0
   terms:
     - class_path: lit_reason.rl.brevity.Brevity
+      init_args:
+        weight: 1.5
 loss:
   kl: 0
   average: token
   divide_by_std: false # else a group that differs only in length would count as much as one that differs in accuracy
 optim:
-  target_kl: 0.5
+  target_kl: 0.6
 plateau:
   patience: 2
 checkpoint:

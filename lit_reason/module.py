@@ -217,7 +217,7 @@ class ReasoningModule(LightningModule):
         step, settings = self.global_step + 1, self.trainer.optimizers[0].param_groups[0]
         if self._warms_up and not self.trainer.lr_scheduler_configs:
             if self.optim.adapts:
-                settings["lr"] = self.step_size.rate(self.optim.adapts, peak_rate(self.optim, self.policy))
+                settings["lr"] = self.step_size.rate(self.optim.adapts, step, peak_rate(self.optim, self.policy))
             elif step <= self.optim.warmup_steps:
                 settings["lr"] = peak_rate(self.optim, self.policy) * step / self.optim.warmup_steps
         updater, max_gap = Updater(self, self.optim.max_grad_norm), self.collector.sampler.max_gap

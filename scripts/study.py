@@ -36,7 +36,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--tune", action="store_true", help="run each arm's three trials, on other held-out problems")
     add("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="runs at once, each on one thread")
     add("--teaching-steps", type=int, default=4500)
-    add("--training-tokens", type=int, default=150_000, help="sampled by each arm")
+    add("--training-tokens", type=int, default=120_000, help="sampled by each arm")
     add("--problems-per-level", type=int, default=100, help="held out, at each of five levels")
     args = parser.parse_args(argv)
     unknown = [name for name in args.recipes if name not in ARMS]

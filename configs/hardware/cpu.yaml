@@ -3,7 +3,7 @@ policy:
   lora_rank: 16
   activation_checkpointing: false
 data:
-  prompts_per_step: 8
+  prompts_per_step: 4
 budget:
   eval_tokens: 512
 optim:

@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback
 
 _MEMORY = 0.7  # one step's KL is a noisy measure
+_FULL_STEPS = 4  # then the target falls as 1 / step: the plain waste goes first, and noise is soon most of a step
 _MOST_GROWTH = 30.0  # in one step
 
 
@@ -15,11 +16,12 @@ class StepSize(Callback):
     def __init__(self) -> None:
         self.state: dict[str, float] = {}
 
-    def rate(self, target_kl: float, least: float) -> float:
+    def rate(self, target_kl: float, step: int, least: float) -> float:
         """It never goes below the usual rate: over long rollouts in bf16, rounding alone can exceed the target."""
         if not self.state:
             return least
-        wanted = math.sqrt(target_kl * self.state["squared_rate"] / self.state["kl"]) if self.state["kl"] else math.inf
+        target = target_kl * min(1, _FULL_STEPS / step)
+        wanted = math.sqrt(target * self.state["squared_rate"] / self.state["kl"]) if self.state["kl"] else math.inf
         return max(least, min(wanted, _MOST_GROWTH * self.state["rate"]))
 
     def update(self, rate: float, kl: float) -> None:

@@ -1,6 +1,7 @@
 """The length reward of the `recommended` recipe: it presses as hard as a problem's pass rate allows.
 
-R = correct * (1 + weight * pass rate * clip(1 - length / mean length of the right rollouts, -0.5, 0.5))
+saved = clip(1 - length / the group's mean length, -0.5, 0.5)
+R     = correct + weight * pass rate * saved,   with pass rate = (right + 1) / (rollouts + 2)
 """
 
 from dataclasses import dataclass
@@ -10,24 +11,25 @@ import numpy as np
 from lit_reason.records import Group
 from lit_reason.rl.terms import Term
 
-_MOST = 0.5  # so that with a weight of 1 the longest right answer still beats a wrong one by half
+_MOST = 0.5
 
 
 @dataclass
 class Brevity(Term):
-    """What a right answer saves, as a share of its group's mean right answer.
+    """The share of its group's mean length that a rollout saves, times the problem's pass rate.
 
-    The shares of a group sum to about 0, so being right is worth the same at any length of reply. They shrink when
-    only needed tokens are left, whereas a standardised length would press as hard as ever.
+    Giving up loses the pass rate and gains half of it at most, so it does not pay. The shares shrink when only needed
+    tokens are left, whereas a standardised length would press as hard as ever.
 
     Args:
-        by_pass_rate: Multiply by the problem's pass rate, so that a problem that is often failed is hardly pressed.
+        by_pass_rate: False presses every problem alike.
     """
 
     by_pass_rate: bool = True
 
     def __call__(self, group: Group, ema: float, budget: int) -> np.ndarray:
-        right, tokens = group.correct, group.segment_tokens
-        usual = (tokens * right).sum(0) / right.sum(0).clip(min=1)
+        counted, tokens = group.reached & group.scored, group.segment_tokens
+        usual = (tokens * counted).sum(0) / counted.sum(0).clip(min=1)
         saved = (1 - tokens / usual.clip(min=1)).clip(-_MOST, _MOST)
-        return (right * saved * (group.pass_ratios if self.by_pass_rate else 1)).mean(1)
+        pass_rate = (group.correct.sum(0) + 1) / (counted.sum(0) + 2)
+        return (counted * saved * (pass_rate if self.by_pass_rate else 1)).mean(1)

@@ -48,7 +48,7 @@ class Arm:
 
 
 def _lr(chosen: float) -> Knob:
-    return Knob("optim.lr", (0.00025, 0.0005, 0.001), chosen)
+    return Knob("optim.lr", (0.0005, 0.001, 0.002), chosen)
 
 
 def _alpha(chosen: float) -> Knob:
