@@ -13,6 +13,8 @@ _HOMES = {
     "strategies": ["ShardedStrategy"],
     "tasks": ["FunctionTask", "Task"],
     "predict.predictor": ["Prediction", "Predictor"],
+    "cli.compress": ["compress"],
+    "compression.conclusion": ["CompressResult"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from lit_reason.callbacks.budget import BudgetEnforcer
     from lit_reason.callbacks.entropy import EntropyLogger
     from lit_reason.callbacks.pass_ratio import PassRatioEMA
+    from lit_reason.cli.compress import compress
+    from lit_reason.compression.conclusion import CompressResult
     from lit_reason.data.datamodule import ProblemDataModule, Source
     from lit_reason.module import ReasoningModule
     from lit_reason.predict.predictor import Prediction, Predictor
@@ -29,7 +33,7 @@ if TYPE_CHECKING:
     from lit_reason.tasks import FunctionTask, Task
 else:
 
-    def __getattr__(name: str) -> type:
+    def __getattr__(name: str) -> object:
         """Most need torch, which the light commands must not wait for."""
         for home, names in _HOMES.items():
             if name in names:

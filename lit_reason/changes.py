@@ -28,7 +28,7 @@ _VALIDATION = (*_PROMPTS, *_SCORES, "validation problems")
 _BUDGET = (*_PROMPTS, "--data.problems_per_prompt", "training source")
 # What a config from before these flags stood for.
 _ADDED = {"--budget.force_answer": False, "--budget.answer_tokens": None, "--prompt.brief_text": ""}
-_ADDED |= dict.fromkeys(("--task.url", "--task.model", "--task.workers"))
+_ADDED |= dict.fromkeys(("--task.url", "--task.model", "--task.workers")) | {"--margin": 0.02}
 
 
 def stored_config(checkpoint: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ MODULES = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path f
 LAYERS = [
     {"__main__"},
     {"cli"},
-    {"serve"},
+    {"serve", "compression"},
     {"predict"},
     {"preflight", "export"},
     {"module"},

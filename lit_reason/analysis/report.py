@@ -31,10 +31,16 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.globals.update(comparison=comparison, scaling=scaling, wording=wording, worse_listed=50)
 Contrasts = dict[tuple[str, str], comparison.Comparison]  # by the labels of base and tuned
+Sections = dict[str, list[str | wording.Table]]  # paragraphs and tables, by heading
 
 
-def write_report(runs: list[Run], output: Path, margin: float) -> Path:
-    """Write the page and its plots into `output`, and return the page's path."""
+def write_report(
+    runs: list[Run], output: Path, margin: float, frontier: list[Point] | None = None, sections: Sections | None = None
+) -> Path:
+    """Write the page and its plots into `output`, and return the page's path.
+
+    `frontier` takes the place of the runs' own points, and `sections` follow the verdict.
+    """
     evaluations = {label: evaluation for run in runs for label, evaluation in run.evaluations.items()}
     summaries = {label: summarise(evaluation) for label, evaluation in evaluations.items()}
     scores = {label: score(evaluation) for label, evaluation in evaluations.items()}
@@ -44,7 +50,7 @@ def write_report(runs: list[Run], output: Path, margin: float) -> Path:
     require(len(offered) <= 1, "two folders of `baselines` were given: give the one of the starting model")
     free = offered[0].baselines if offered else {}
     contrasts, notes = _contrasts(runs, evaluations, free, margin)
-    points, choice = _frontier(runs, free, margin)
+    points, choice = (frontier, None) if frontier else _frontier(runs, free, margin)
     shown: dict[tuple[str, ...], Any] = {labels: before_and_after(result) for labels, result in contrasts.items()}
     alone = [label for label in evaluations if not any(label in labels for labels in contrasts)]
     shown |= {(label,): on_their_own(evaluations[label]) for label in alone}
@@ -66,6 +72,7 @@ def write_report(runs: list[Run], output: Path, margin: float) -> Path:
         notes=[note for run in runs for note in run.notes] + notes,
         pictures={name: base64.b64encode(png).decode() for name, png in pictures.items()},
         contrasts=contrasts,
+        sections=sections or {},
         evaluations=evaluations,
         tables={label: summary_tables(*summary) for label, summary in summaries.items()},
         scaled=scaled,

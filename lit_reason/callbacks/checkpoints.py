@@ -24,6 +24,8 @@ class Checkpointer(Checkpoint):
         sharded: Under fsdp, whether each rank saves its own shards; null does so from 10 GB up.
     """
 
+    how_to_go_on = ""  # said after an interruption, by a command that is not resumed with --ckpt_path
+
     def __init__(
         self,
         run: RunFolder,
@@ -64,7 +66,8 @@ class Checkpointer(Checkpoint):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(exception, CleanStop) and trainer.state.fn == TrainerFn.FITTING:
             self._save(trainer, "last")
-            log.warning(f"Saved step {trainer.global_step}. Go on with --ckpt_path={self.run.checkpoint('last')}")
+            advice = self.how_to_go_on or f"Go on with --ckpt_path={self.run.checkpoint('last')}"
+            log.warning(f"Saved step {trainer.global_step}. {advice}")
 
     def _keep_earlier_best(self, step: int) -> None:
         """One that we have no score for was chosen by another measure, so the new one has not beaten it."""

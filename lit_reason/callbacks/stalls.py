@@ -14,6 +14,10 @@ log = logging.getLogger(__name__)
 MAX_IDLE_STEPS = 10
 
 
+class Stalled(CleanStop):
+    """Going on with the same flags would not help."""
+
+
 class StallGuard(Callback):
     def __init__(self) -> None:
         self.idle_steps = 0
@@ -29,7 +33,7 @@ class StallGuard(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self.idle_steps >= MAX_IDLE_STEPS:
             self.idle_steps = 0  # so that a resume with other flags gets its own ten tries
-            raise CleanStop(f"{MAX_IDLE_STEPS} steps in a row had nothing to learn from: {self._reason}", status=1)
+            raise Stalled(f"{MAX_IDLE_STEPS} steps in a row had nothing to learn from: {self._reason}", status=1)
 
     def state_dict(self) -> dict[str, Any]:
         return {"idle_steps": self.idle_steps, "reason": self._reason}

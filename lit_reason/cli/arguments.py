@@ -13,6 +13,7 @@ _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the recipes inside the package, and a checkout has them beside it.
 _RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _WRITTEN_BY_A_RUN = b"# lightning.pytorch=="
+_CONFIG = ("--config=", "-c=")
 _TEXT_FLAGS = re.compile(r"--(output|ckpt_path|policy\.name|prompt\.instruction|data\.(train|\w+_column))")
 
 
@@ -28,17 +29,19 @@ def prepare(argv: list[str]) -> list[str]:
             flags[-1] += f"={word}"
         else:
             flags.append(word)
-    return sorted(map(_rewrite, flags), key=lambda flag: not flag.startswith("--config="))
+    names = [value for name, equals, value in (flag.partition("=") for flag in flags) if name + equals in _CONFIG]
+    configs = [f"--config={layer}" for name in names for layer in layers(_find_config(name, Path()))]
+    return [*configs, *(_rewrite(flag) for flag in flags if not flag.startswith(_CONFIG))]
 
 
 def _rewrite(flag: str) -> str:
-    name, equals, value = flag.partition("=")
-    if name in ("--config", "-c") and equals:
-        return f"--config={_find_config(value)}"
+    name, _, value = flag.partition("=")
     if flag == "--help=all":
         return "--help"
     if name == "--task":
         return f"--task.name={value}"
+    if name in ("--data.train", "--data.val", "--data.test") and re.fullmatch(r"\{.*\bsource\b.*\}", value):
+        return f"{name}=[{value}]"
     if value == "None":
         return f"{name}=null"
     if re.fullmatch(r"-?\d+\.0", value) and not _TEXT_FLAGS.fullmatch(name) and not name.startswith("--trainer.limit"):
@@ -46,20 +49,34 @@ def _rewrite(flag: str) -> str:
     return flag
 
 
-def _find_config(name: str) -> Path | str:
-    path = Path(name).expanduser()
-    if path.is_file():
-        try:  # jsonargparse would not say which file is broken
-            config = yaml.safe_load(text := path.read_bytes())
-        except (OSError, yaml.YAMLError) as error:
-            raise UserError(f"{path} cannot be read as YAML: correct it ({error})") from error
-        check_format(path, text)
-        if isinstance(config, dict) and isinstance(config.get("task"), str):  # short for its name, as --task is
-            return yaml.safe_dump(config | {"task": {"name": config["task"]}}, sort_keys=False)
-        if isinstance(config, dict) and text.startswith(_WRITTEN_BY_A_RUN) and {"data", "eval"} <= config.keys():
-            return path if "task" in config else yaml.safe_dump(upgraded(config), sort_keys=False)
+def layers(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Path | str]:
+    """The configs that a file `extends`, and then its own. Each is a path, or YAML where it had to be rewritten."""
+    require(path.resolve() not in extended_by, f"{path} extends itself, directly or through others: correct `extends`")
+    try:  # jsonargparse would not say which file is broken
+        config = yaml.safe_load(text := path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"{path} cannot be read as YAML: correct it ({error})") from error
+    check_format(path, text)
+    if not isinstance(config, dict):
+        return [path]
+    own = {key: value for key, value in config.items() if key != "extends"}
+    if isinstance(own.get("task"), str):  # short for its name, as --task is
+        own["task"] = {"name": own["task"]}
+    if text.startswith(_WRITTEN_BY_A_RUN) and {"data", "eval"} <= own.keys():
+        own = upgraded(own)
+    names = [config["extends"]] if isinstance(config.get("extends"), str) else config.get("extends") or []
+    require(
+        isinstance(names, list) and all(isinstance(name, str) for name in names),
+        f"`extends` in {path} must list recipes or files, as in `extends: [recommended, lora]`",
+    )
+    bases = [_find_config(name, path.parent, f"{path} extends {name}, which") for name in names]
+    below = [layer for base in bases for layer in layers(base, (*extended_by, path.resolve()))]
+    return [*below, path if own == config else yaml.safe_dump(own, sort_keys=False)]
+
+
+def _find_config(name: str, folder: Path, subject: str | None = None) -> Path:
+    if (path := folder / Path(name).expanduser()).is_file():
         return path
-    shipped = recipes()
-    stem = name.removesuffix(".yaml")
-    require(stem in shipped, f"--config {name} is neither a file nor a recipe: choose from {', '.join(shipped)}")
+    shipped, stem, subject = recipes(), name.removesuffix(".yaml"), subject or f"--config {name}"
+    require(stem in shipped, f"{subject} is neither a file nor a recipe: choose from {', '.join(shipped)}")
     return shipped[stem]

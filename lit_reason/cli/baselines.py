@@ -3,6 +3,7 @@
 import copy
 import logging
 import shlex
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -33,7 +34,7 @@ from lit_reason.step.forcing import NEEDS_TOKENS, Forcing, opening_of
 from lit_reason.step.prompting import encoder_for
 from lit_reason.step.replay import Replay
 from lit_reason.step.replies import ReplyReader
-from lit_reason.storage.evaluation import read_evaluation
+from lit_reason.storage.evaluation import Evaluation, read_evaluation
 from lit_reason.storage.run_folder import OneEvaluation, RunFolder
 from lit_reason.terminal import one_line, printable
 
@@ -51,6 +52,7 @@ class BaselinesCLI(ReasoningCLI):
     """Every alternative is a `validate` of one module, with a few settings changed."""
 
     reopens = True
+    own_flags: tuple[str, ...] = ("baselines",)  # that `fit` does not take
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(BaselineSettings, "baselines")
@@ -63,39 +65,45 @@ class BaselinesCLI(ReasoningCLI):
     def _config_text(self, folder: RunFolder, pace: dict[str, Any] | None = None) -> str:
         """Without the --baselines flags, so that `fit` takes it, and other prices or prompts go to the same folder."""
         header, _, text = super()._config_text(folder, pace).partition("\n")
-        kept = {name: value for name, value in yaml.safe_load(text).items() if name != "baselines"}
+        kept = {name: value for name, value in yaml.safe_load(text).items() if name not in self.own_flags}
         return f"{header}\n{yaml.safe_dump(kept, sort_keys=False)}"
 
-    def measure_all(self) -> tuple[list[str], float]:
-        """Gives a note for each alternative that gets no row and one on the cost, and the seconds of the base."""
+    def prepare_measuring(self) -> None:
         module, self.settings = self.model, self.config_init.baselines
         self.trainer.loggers, module.metrics_file = [], DummyLogger()  # one row a step cannot hold them all
         module.sizes_sampler = False  # so that a server which is started for the first serves them all
         self._plain = module.collector.encoder, module.budget.eval_tokens, self.datamodule.protocol.problems_per_prompt
-        self._rationing, notes = _Rationing(), []
+        self._rationing = _Rationing()
         self.trainer.callbacks.append(self._rationing)  # type: ignore[attr-defined]
-        with module.collector.sampler:
-            self._measure(BASE)
-            base = Ranks.on_first(lambda: read_evaluation(module.run.path))
-            spent = once = sum(rollout_lengths(base))
-            most = f"{self.settings.allowance:g} times those of one `validate`"
-            for each in alternatives(self.settings, base):
-                if not (reason := self._obstacle(each)):
-                    allowance = allowance_for(each, base, self.settings.allowance * once - spent, self._endings())
-                    self._measure(each, allowance)
-                    spent += allowance.spent(module.evaluator.tokens)
-                    if module.evaluator.given_up:
-                        reason = f"it could take the sampled tokens past {most}, so raise --baselines.allowance"
-                notes += [f"No row for {each.name}: {one_line(reason)}."] if reason else []
-        multiple = f"{spent / max(once, 1):.1f} times those of one `validate`"
-        return [*notes, f"Sampled about {spent:,.0f} tokens in all, {multiple}."], self._replay().seconds()
 
-    def _measure(self, alternative: Alternative, allowance: Allowance | None = None) -> None:
+    def measure_base(self) -> tuple[Evaluation, float]:
+        """The model as it is, and the seconds that it took to sample."""
+        self.measure(BASE)
+        return Ranks.on_first(lambda: (read_evaluation(self.model.run.path), self._replay().seconds()))
+
+    def measure_alternatives(self, base: Evaluation) -> list[str]:
+        """Gives a note for each alternative that gets no row, and one on the cost."""
+        module, notes = self.model, list[str]()
+        spent = once = sum(rollout_lengths(base))
+        most = f"{self.settings.allowance:g} times those of one `validate`"
+        for each in alternatives(self.settings, base):
+            if not (reason := self._obstacle(each)):
+                allowance = allowance_for(each, base, self.settings.allowance * once - spent, self._endings())
+                self.measure(each, allowance)
+                spent += allowance.spent(module.evaluator.tokens)
+                if module.evaluator.given_up:
+                    reason = f"it could take the sampled tokens past {most}, so raise --baselines.allowance"
+            notes += [f"No row for {each.name}: {one_line(reason)}."] if reason else []
+        multiple = f"{spent / max(once, 1):.1f} times those of one `validate`"
+        return [*notes, f"Sampled about {spent:,.0f} tokens in all, {multiple}."]
+
+    def measure(self, alternative: Alternative, allowance: Allowance | None = None, folder: Path | None = None) -> None:
         """Saved prompts are not sampled again."""
-        log.info(f"Evaluating {alternative.name}")
+        folder = folder or self.run.path / "baselines" / alternative.name
+        log.info(f"Evaluating {folder.name}")
         self._apply(alternative)
         module, self._rationing.allowance = self.model, allowance
-        module.run, module.eval_sample = OneEvaluation(self.run.path / "baselines" / alternative.name), None
+        module.run, module.eval_sample = OneEvaluation(folder), None
         # The weights are known by their content only once they are loaded, so the replay is made when it is needed.
         if alternative is BASE or alternative.limit:
             sample = Replay.cut if alternative.limit else Replay.record
@@ -170,6 +178,16 @@ class BaselinesCLI(ReasoningCLI):
             found[name] = written, forcing.allowed(task)
         return found
 
+    def prices(self) -> Prices | None:
+        settings = self.config.baselines
+        return Prices(settings.hour_price, settings.output_price) if settings.hour_price else None
+
+    def conclude(self, seconds: float) -> str:
+        margin = self.config.margin if self.settings.margin is None else self.settings.margin
+        conclusion = conclude_baselines(self.run.path, margin, self.plan(), seconds, self.prices())
+        self.run.mark(self.command, finished=True)
+        return conclusion
+
     def plan(self) -> Plan:
         config, local = self.config, self.model.collector.sampler.needs_weights
         command = ["lit-reason", "fit", f"--config={self.run.config}", "--output=runs/fit"]
@@ -185,12 +203,11 @@ def run(argv: list[str]) -> None:
     try:
         if cli.trainer.is_global_zero:
             cli.open_run_folder()
-        notes, seconds = cli.measure_all()
+        cli.prepare_measuring()
+        with cli.model.collector.sampler:
+            base, seconds = cli.measure_base()
+            notes = cli.measure_alternatives(base)
         if cli.trainer.is_global_zero:
-            settings = cli.settings
-            prices = settings.hour_price and Prices(settings.hour_price, settings.output_price)
-            conclusion = conclude_baselines(cli.run.path, settings.margin, cli.plan(), seconds, prices)
-            cli.run.mark(cli.command, finished=True)
-            print("\n".join(notes), printable(f"Saved in {cli.run.path}"), conclusion, sep="\n\n")
+            print("\n".join(notes), printable(f"Saved in {cli.run.path}"), cli.conclude(seconds), sep="\n\n")
     finally:
         cli.run.release()

@@ -2,8 +2,9 @@
 
 from lit_reason.cli.arguments import recipes
 
-COMMANDS = _EVERY = "baselines check fit validate test scale predict serve"
-_TRAINING, _EVALUATING, _USING = "check fit", "baselines validate test scale", "predict serve"
+_OTHERS = "baselines check fit validate test scale predict serve"
+COMMANDS = _EVERY = f"compress {_OTHERS}"
+_TRAINING, _EVALUATING, _USING = "compress check fit", "baselines validate test scale", "predict serve"
 # (flag, the commands that show it, what it sets)
 FLAGS = [
     ("--config", _EVERY, "A recipe or a YAML file. It may be repeated, and flags win over it."),
@@ -11,21 +12,26 @@ FLAGS = [
     ("--task", _EVERY, "math (the default), number, choice, exact, json, code, judge, or your own module.name."),
     ("--task.pass_score", f"{_TRAINING} {_EVALUATING}", "The score from which a reply counts as correct: 1."),
     ("--data.train", _TRAINING, "The problems to train on: a file, a Hub id or a benchmark's name."),
-    ("--data.val", f"{_TRAINING} {_EVALUATING}", "The problems to validate on. By default some of --data.train."),
+    ("--margin", "compress fit baselines scale", "The loss of accuracy that you accept, as a share: 0.02."),
+    ("--time_limit", "compress", "A limit on the whole command, such as 45m or 8h. Training stops in time to judge."),
+    ("--data.val", "compress", "The problems to choose a checkpoint and to judge on. By default some of --data.train."),
+    ("--data.test", "compress", "A second set, which is evaluated before and after but has no say in the verdict."),
+    ("--data.val", f"check fit {_EVALUATING}", "The problems to validate on. By default some of --data.train."),
     ("--data.test", "test", "The problems to test on. By default --data.val."),
     ("--data.predict", "predict", "The questions to answer."),
-    ("--data.problems_per_prompt", f"{_TRAINING} validate test {_USING}", "N, the problems that share a prompt: 1."),
+    ("--data.problems_per_prompt", f"check fit validate test {_USING}", "N, the problems that share a prompt: 1."),
     ("--host", "serve", "The address to listen on: 127.0.0.1. Keys go in the variable LIT_REASON_SERVE_KEYS."),
     ("--port", "serve", "The port to listen on: 8400. With 0 a free one is chosen."),
     ("--hold_ms", "serve", "How long a request waits for others to share its prompt: 100."),
-    ("--data.prompts_per_step", _TRAINING, "The prompts of one step: 8."),
-    ("--rollout.group_size", _TRAINING, "G, the rollouts of each prompt: 8."),
-    ("--budget.tokens", _TRAINING, "The limit on a rollout's tokens in training. By default the median length."),
-    ("--budget.eval_tokens", _EVERY, "The limit on a rollout's tokens outside training: 32768."),
+    ("--data.prompts_per_step", "check fit", "The prompts of one step: 8."),
+    ("--rollout.group_size", "check fit", "G, the rollouts of each prompt: 8."),
+    ("--budget.tokens", "check fit", "The limit on a rollout's tokens in training. By default the median length."),
+    ("--budget.eval_tokens", _OTHERS, "The limit on a rollout's tokens outside training: 32768."),
+    ("--budget.eval_tokens", "compress", "The limit on a reply's tokens in evaluation. A recipe sets it."),
     ("--budget.force_answer", f"validate test scale {_USING}", "Make a reply that meets that limit answer: false."),
-    ("--policy.lora_rank", _TRAINING, "The rank of the LoRA adapter. 0, the default, trains every weight."),
-    ("--optim.lr", _TRAINING, "The learning rate: 1e-6, or 1e-5 with LoRA."),
-    ("--trainer.max_steps", _TRAINING, "The steps to train for: 500."),
+    ("--policy.lora_rank", "check fit", "The rank of the LoRA adapter. 0, the default, trains every weight."),
+    ("--optim.lr", "check fit", "The learning rate: 1e-6, or 1e-5 with LoRA."),
+    ("--trainer.max_steps", "check fit", "The steps to train for: 500."),
     ("--check.prompts", "check", "How many of the run's prompts to sample: 16."),
     ("--eval.samples", _EVALUATING, "The rollouts of each prompt: 1."),
     ("--scale.models", "scale", "The models, checkpoints or run folders to measure."),
@@ -35,7 +41,8 @@ FLAGS = [
     ("--baselines.hour_price", "baselines", "The price of an hour of training, for the payback."),
     ("--baselines.output_price", "baselines", "The price of a million sampled tokens, for the payback."),
     ("--output", f"fit {_EVALUATING} predict", "The run folder. If it is taken, a number is added."),
-    ("--ckpt_path", _EVERY, "A checkpoint to start from, or `last` or `best` in --output."),
+    ("--output", "compress", "The folder for all results: runs/compress. The same command goes on in it."),
+    ("--ckpt_path", _OTHERS, "A checkpoint to start from, or `last` or `best` in --output."),
 ]
 
 

@@ -12,7 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from lit_reason.analysis.scaling import conclude_scaling
-from lit_reason.analysis.verdict import DEFAULT_MARGIN, check_margin
+from lit_reason.analysis.verdict import check_margin
 from lit_reason.cli.tracking import log_scaling
 from lit_reason.cli.trainer import ReasoningCLI
 from lit_reason.errors import UserError, require
@@ -36,19 +36,19 @@ class ScaleSettings:
             --policy.name or --ckpt_path names.
         problems_per_prompt: The values of N.
         budgets: Limits on a whole rollout's tokens; null is --budget.eval_tokens.
-        margin: The loss of accuracy that you accept, as a share: 0.02 is two points.
+        margin: The loss of accuracy that you accept, as a share; null is --margin.
     """
 
     models: list[str] | None = None
     problems_per_prompt: list[int] = field(default_factory=lambda: [1, 2, 3, 4, 5])
     budgets: list[int] | None = None
-    margin: float = DEFAULT_MARGIN
+    margin: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("problems_per_prompt", "budgets"):
             values = getattr(self, name)
             require(values is None or min(values, default=0) >= 1, f"--scale.{name} must list numbers of 1 or more")
-        check_margin(self.margin)
+        check_margin(self.margin or 0)
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,8 @@ def run(argv: list[str]) -> None:
         for number, model in enumerate(cli.models, 1):
             cli.measure(model, folder.path / "scale", number)
         if writes:
-            conclusion = conclude_scaling(folder.path, cli.config.scale.margin)
+            margin = cli.config.margin if cli.config.scale.margin is None else cli.config.scale.margin
+            conclusion = conclude_scaling(folder.path, margin)
             folder.mark(cli.command, finished=True)
             print(f"{conclusion}\n\n{printable(f'Saved in {folder.path}')}")
             log_scaling(loggers, folder)

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from lit_reason.analysis.verdict import DEFAULT_MARGIN, check_margin
 from lit_reason.callbacks.checkpoints import Checkpointer
 from lit_reason.callbacks.objective import Objective
 from lit_reason.callbacks.progress import StageBar
@@ -35,7 +36,7 @@ from lit_reason.storage.files import replace_file
 from lit_reason.storage.run_folder import RunFolder
 from lit_reason.stored_config import PARTS, SETTINGS, allow_subclasses
 from lit_reason.strategies import CheckpointFile, check_trainer
-from lit_reason.tasks.choosing import TaskSettings
+from lit_reason.tasks.choosing import AnyTask, TaskSettings
 
 log = logging.getLogger(__name__)
 
@@ -67,21 +68,27 @@ class ReasoningCLI(LightningCLI):
             parser_kwargs={"prog": f"lit-reason {self.command}"},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
-            args=arguments.prepare(argv[1:]),
+            args=self.prepare_arguments(argv[1:]),
             run=False,
         )
+
+    def prepare_arguments(self, flags: list[str]) -> list[str]:
+        return arguments.prepare(flags)
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--output", type=str | None, help="The run folder. If it is taken, a number is added.")
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint, or `last` or `best` in --output.")
         parser.add_argument("--seed_everything", type=int, default=0, help="Decides prompts, samples and LoRA's start.")
+        margin = "The loss of accuracy that you accept, as a share: 0.02 is two points."
+        parser.add_argument("--margin", type=float, default=DEFAULT_MARGIN, help=margin)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         allow_subclasses()
         parser.add_class_arguments(TaskSettings, "task")
         parser.add_class_arguments(ProblemDataModule, "data", skip={"protocol", "seed"}, instantiate=False)
-        for key, group in (SETTINGS | {"eval": EvalProtocol, "objective": Objective}).items():
+        for key, group in (SETTINGS | {"eval": EvalProtocol}).items():
             parser.add_class_arguments(group, key)
+        parser.add_class_arguments(Objective, "objective", skip={"margin"})
         parser.add_class_arguments(Checkpointer, "checkpoint", skip={"run"}, instantiate=False)
         for key, base in (PARTS | {"sampler": Sampler}).items():
             default = BuiltinSampler if base is Sampler else base
@@ -132,16 +139,17 @@ class ReasoningCLI(LightningCLI):
             built = self.config_init = self.parser.instantiate(self.config)
         except ValueError as error:  # jsonargparse wraps what a constructor raises
             raise UserError(str(error.__cause__ if isinstance(error.__cause__, UserError) else error)) from error
+        check_margin(built.margin)
+        built.objective.margin = built.margin
         self.check_sampler(built.sampler)
         flags = settle_trainer_flags(dict(vars(built.trainer)))
         self.run = RunFolder(self._output())
         data: Any = {
             name: list(map(_source, value)) if isinstance(value, list) else value for name, value in built.data.items()
         }
-        self.datamodule = ProblemDataModule(built.eval, built.seed_everything, **data)
-        self.model = ReasoningModule(
-            **{key: built[key] for key in (*SETTINGS, *PARTS, "task", "sampler")}, run=self.run
-        )
+        self.datamodule = self.make_datamodule(built.eval, built.seed_everything, data)
+        parts = {key: built[key] for key in (*SETTINGS, *PARTS, "sampler")}
+        self.model = ReasoningModule(**parts, task=self.make_task(built.task), run=self.run)
         self.model.prepare(self.datamodule, self.stage)
         if self.start:
             require_same_weights(self.start.config, self.start.made_by, built.policy.name, self.model.lineage.model)
@@ -167,6 +175,12 @@ class ReasoningCLI(LightningCLI):
         except (ValueError, TypeError, RuntimeError, MisconfigurationException) as error:
             raise UserError(f"the --trainer flags cannot be used: {error}") from error
         check_trainer(self.trainer, built.optim, built.sampler, built.rollout.lag if self.stage == "fit" else 0)
+
+    def make_datamodule(self, protocol: EvalProtocol, seed: int, data: dict[str, Any]) -> ProblemDataModule:
+        return ProblemDataModule(protocol, seed, **data)
+
+    def make_task(self, settings: TaskSettings) -> AnyTask:
+        return settings
 
     def check_sampler(self, sampler: Sampler) -> None:
         if not sampler.needs_weights:

@@ -137,15 +137,25 @@ class ProblemDataModule(LightningDataModule):
             if file := self.predict:  # `serve` has none
                 self.questions = QuestionTable(str(file), self.question_column, self.owner_column, self.encoding)
             return
-        training, wanted = _listed(self.train), (stage == "test" and _listed(self.test)) or _listed(self.val)
-        require(training or stage != "fit", f"there is nothing to train on: set --data.train {_CURE}")
-        self.tasks, self._whole, self._weights = {}, {}, [source.weight for source in training]
-        for source in training if stage == "fit" or any(map(_is_holdout, wanted)) else ():
-            name, problems = self._read(source, training=True)
-            self._whole[_free_name(name, self._whole)] = problems
+        wanted, self.tasks = (stage == "test" and _listed(self.test)) or _listed(self.val), {}
+        needed = stage == "fit" or (_listed(self.train) and any(map(_is_holdout, wanted)))
+        self._whole = self.read_training() if needed else {}
         self._wanted = [None if _is_holdout(source) else self._read(source, training=False) for source in wanted]
         self._arrange(stage, Holdout(self.holdout_by) if None in self._wanted else None)
         self._read_for = stage, self.task
+
+    def read_training(self) -> dict[str, list[Problem]]:
+        require(_listed(self.train), f"there is nothing to train on: set --data.train {_CURE}")
+        return self.read_sets(self.train, training=True)[0]
+
+    def read_sets(self, given: Sources, training: bool = False) -> tuple[dict[str, list[Problem]], bool]:
+        """The sources' problems by name, and whether `holdout` was among them."""
+        sets: dict[str, list[Problem]] = {}
+        sources = [source for source in _listed(given) if training or not _is_holdout(source)]
+        for source in sources:
+            name, problems = self._read(source, training)
+            sets[_free_name(name, sets)] = problems
+        return sets, len(sources) < len(_listed(given))
 
     def keep_split(self, stored: Holdout | None) -> None:
         """Hold out what a checkpoint's run did, whatever has become of the files since."""
@@ -180,7 +190,7 @@ class ProblemDataModule(LightningDataModule):
                 "Copies count as one problem in the intervals: remove them to save time."
             )
         if stage == "fit":
-            self._prepare_training()
+            self.prepare_training()
 
     def check_packing(self, size: int) -> None:
         for name, problems in self.eval_sets.items() if size > 1 else ():
@@ -198,7 +208,7 @@ class ProblemDataModule(LightningDataModule):
         task.check(problems)
         return source.name or found.name, problems
 
-    def _prepare_training(self) -> None:
+    def prepare_training(self) -> None:
         size, parts = self.problems_per_prompt, list[TrainingPrompts]()
         for name, problems in self.train_sets.items():
             require(
@@ -211,7 +221,7 @@ class ProblemDataModule(LightningDataModule):
             if size > 1 and all(problem.difficulty is None for problem in problems):
                 log.info(f"{name} states no difficulty, so prompts are balanced by the length of their questions.")
             parts.append(TrainingPrompts(problems, size, derive_seed(self.seed, len(parts)) if parts else self.seed))
-        self._mixture = Mixture(parts, self._weights)
+        self._mixture = Mixture(parts, [source.weight for source in _listed(self.train)])
         trained = set(map(_key, self.train_problems)) if self.eval_sets else set()
         for name, problems in self.eval_sets.items():
             if overlap := sum(_key(problem) in trained for problem in problems):

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from torch import Tensor
 
+from lit_reason.analysis.comparison import Comparison
 from lit_reason.changes import stored_holdout, warn_of_changes
 from lit_reason.errors import UserError, require
 from lit_reason.grading.prompt_format import PromptEncoder
@@ -37,6 +38,7 @@ class Trained:
     trained_on: str  # the fingerprint of the starting weights, where it is known
     before: Evaluation | None  # of step 0, if the checkpoint still lies in its run folder
     after: Evaluation | None  # of this step
+    judged: Comparison | None = None  # on problems that had no part in choosing this step
 
     def require_starting_weights(self) -> None:
         """An export is checked against the checkpoint on these same weights, so that check cannot find wrong ones."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_reason.analysis.verdict import DEFAULT_MARGIN, check_margin
+from lit_reason.analysis.verdict import check_margin
 from lit_reason.errors import require
 from lit_reason.step.allowance import Allowance
 from lit_reason.storage.evaluation import Evaluation
@@ -27,7 +27,7 @@ class BaselineSettings:
         limits: The limits for budget forcing; null takes four from the lengths of the rollouts.
         problems_per_prompt: The values of N for packing.
         allowance: The most tokens to sample in all, as a multiple of one `validate`.
-        margin: The loss of accuracy that you accept, as a share: 0.02 is two points.
+        margin: The loss of accuracy that you accept, as a share; null is --margin.
         hour_price: The price of an hour on the machine that would train.
         output_price: The price of a million sampled tokens in production.
     """
@@ -36,7 +36,7 @@ class BaselineSettings:
     limits: list[int] | None = None
     problems_per_prompt: list[int] = field(default_factory=lambda: [2, 4])
     allowance: float = 4.0
-    margin: float = DEFAULT_MARGIN
+    margin: float | None = None
     hour_price: float | None = None
     output_price: float | None = None
 
@@ -46,7 +46,7 @@ class BaselineSettings:
         require(min(self.limits or [1]) >= 1, "--baselines.limits must list numbers of 1 or more")
         require(min(self.problems_per_prompt or [2]) >= 2, "--baselines.problems_per_prompt must list numbers above 1")
         require(self.allowance >= 1, "--baselines.allowance must be 1 or more: the model as it is takes 1")
-        check_margin(self.margin)
+        check_margin(self.margin or 0)
         prices = [price for price in (self.hour_price, self.output_price) if price is not None]
         require(len(prices) != 1, "give both --baselines.hour_price and --baselines.output_price")
         require(all(0 < price < math.inf for price in prices), "the prices of --baselines must be numbers above 0")

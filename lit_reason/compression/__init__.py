@@ -1,0 +1,1 @@
+"""The parts of `lit-reason compress` that are no other command's."""

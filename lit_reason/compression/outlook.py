@@ -1,0 +1,78 @@
+"""What `compress` can say before it trains: how the data is split, whether the model can learn, and the cost."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lit_reason.analysis.forecast import Plan, Prices, forecast, forecast_lines
+from lit_reason.analysis.frontier import points_table, shared_points
+from lit_reason.analysis.scores import known_mean, score
+from lit_reason.analysis.wording import counted, duration
+from lit_reason.compression.sets import Split, count
+from lit_reason.compression.sizes import MOST_SAMPLES, problems_needed, shortfall
+from lit_reason.errors import UserError
+from lit_reason.storage.evaluation import Evaluation
+from lit_reason.terminal import one_line, table
+
+_ALMOST_NOTHING = 0.05  # of the way from guessing to being always right
+
+
+def split_lines(split: Split, margin: float) -> Iterator[str]:
+    yield (
+        f"Training gets {counted(count(split.training), 'problem')}. The checkpoint is chosen on "
+        f"{split.choosing_size}, and judged on another {split.judging_size}."
+    )
+    if lacking := shortfall(split.judging_size, margin):
+        needed = f" The margin needs at least {problems_needed(margin, MOST_SAMPLES):,} problems to judge on."
+        yield f"warning: the data is too small for this margin. {lacking}{needed * (margin > 0)}"
+
+
+def require_some_solved(base: Evaluation) -> None:
+    """Training only strengthens what a model already does at times."""
+    scores, rows = score(base), [row for rows in base.sets.values() for row in rows]
+    accuracy, chance = known_mean(scores.accuracy), float(np.mean(scores.chance))
+    if accuracy > chance + _ALMOST_NOTHING * (1 - chance):
+        return
+    cut, unread = np.mean([row.truncated for row in rows]), np.mean([row.answer is None for row in rows])
+    if np.isnan(accuracy):
+        why = "the task gave no reply a score: correct its function"
+    elif cut > 0.5:
+        why = f"{cut:.0%} were cut off at {counted(base.settings.token_limit, 'token')}: raise --budget.eval_tokens"
+    elif unread > 0.5:
+        why = f"the task {base.settings.task} found no answer in {unread:.0%}: choose another --task"
+    else:
+        row = next((row for row in rows if row.answer and not row.correct), rows[0])
+        read = f"one answer was {one_line(str(row.answer), 40)!r} where the gold is {one_line(row.gold, 40)!r}"
+        why = f"{read}: check the golds, --task and --task.pass_score, or use easier problems or a stronger model"
+    right = f"{sum(row.correct for row in rows)} of {len(rows)} replies were right"
+    guessing = f" (guessing gets {chance:.0%})" * (chance > 0)
+    raise UserError(
+        f"the model solves almost nothing, so it cannot learn here. {right}{guessing}, and {why}. "
+        f"The replies are in {base.folder}"
+    )
+
+
+def cost_lines(
+    free: dict[str, Evaluation], plan: Plan, seconds: float, prices: Prices | None
+) -> tuple[list[str], float]:
+    """The table of the free alternatives and the forecast, and the seconds that all of training's steps may take."""
+    base, *others = found = shared_points(free, {})
+    lines = ["On the choosing set:", table(points_table(found, base))]
+    if not (
+        expected := forecast(base.scores, [p.scores for p in others if p.name.startswith("forced")], plan, seconds)
+    ):
+        return lines, 0.0
+    # The forecast of the saving is too rough to decide anything here, so only the cost and the payback are given.
+    cost, payback = list(forecast_lines(expected, plan, (base.name, base.tokens.value), prices))[-2:]
+    return [
+        *lines,
+        f"The cost of training, estimated: {cost}",
+        *[payback] * bool(prices),
+    ], 3600 * expected.training_hours
+
+
+def time_line(validations: float, after: float, left: float) -> str:
+    line = f"Validations add about {duration(validations)}, and judging and exporting about {duration(after)}."
+    if left <= after:
+        return f"{line} That is more than --time_limit leaves, so only one step is trained."
+    return line + f" --time_limit leaves about {duration(left - after)} for training." * (left < np.inf)

@@ -1,0 +1,66 @@
+"""How many problems and samples it takes to show a margin."""
+
+import math
+from dataclasses import dataclass
+
+from lit_reason.analysis.intervals import NORMAL_QUANTILE, WORST_CASE_TAIL
+from lit_reason.analysis.wording import counted
+
+# The verdict's own rule: n problems clear a margin m four times in five if n > _POWER * variance / m**2 + _UNSEEN / m.
+_POWER, _UNSEEN = (NORMAL_QUANTILE + 0.84) ** 2, -math.log(WORST_CASE_TAIL)
+# The variance of a problem's change in accuracy is unknown before training. We plan for one pair of replies in four
+# to disagree. Most of that is the luck of sampling, which more samples average out.
+_LASTING, _LUCK = 0.02, 0.23
+MOST_SAMPLES = 8  # more add little
+_MOST_REPLIES = 10_000
+
+
+@dataclass(frozen=True)
+class Size:
+    problems: int
+    samples: int
+
+    @property
+    def replies(self) -> int:
+        return self.problems * self.samples
+
+    @property
+    def margin(self) -> float:
+        """The narrowest that it shows four times in five, if accuracy is in truth unchanged."""
+        spread = 4 * self.problems * _POWER * _variance(self.samples)
+        return (_UNSEEN + math.sqrt(_UNSEEN**2 + spread)) / (2 * self.problems)
+
+    def within(self, replies: int) -> "Size":
+        """Samples go first, as a new problem tells more than another sample."""
+        problems = max(min(self.problems, replies), 1)
+        return Size(problems, max(min(self.samples, replies // problems), 1))
+
+    def __str__(self) -> str:
+        return counted(self.problems, "problem") + f" x {self.samples} samples" * (self.samples > 1)
+
+
+def problems_needed(margin: float, samples: int = 1) -> int:
+    return math.ceil(_POWER * _variance(samples) / margin**2 + _UNSEEN / margin) if margin > 1e-6 else _MOST_REPLIES
+
+
+def judging_size(available: int, margin: float, samples: range) -> Size:
+    """As many problems as the margin needs. Where there are too few, more samples make up for what they can."""
+    problems = min(available, problems_needed(margin, samples[0]), _MOST_REPLIES)
+    sizes = [Size(problems, count) for count in samples if count == samples[0] or problems * count <= _MOST_REPLIES]
+    return next((size for size in sizes if size.margin <= margin), sizes[-1])
+
+
+def shortfall(size: Size, margin: float) -> str | None:
+    """What a judging set can show, if that is less than was asked for."""
+    if size.margin <= margin:
+        return None
+    points = math.ceil(1000 * size.margin) / 10
+    could = f"a margin of about {points:g} points" if size.margin < 1 else "no margin"
+    return (
+        f"With accuracy unchanged, {size} can show {could}, and --margin asks for {100 * margin:g}. "
+        "The run goes on, as a gain in accuracy can still show it."
+    )
+
+
+def _variance(samples: int) -> float:
+    return _LASTING + _LUCK / samples

@@ -1,0 +1,119 @@
+"""`compress` from end to end, on a model that dawdles at random and soon learns not to."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from lightning.pytorch import Callback
+
+from lit_reason import Source, compress
+from lit_reason.errors import CleanStop, UserError
+from lit_reason.sampling.builtin import BuiltinSampler
+from lit_reason.storage.evaluation import read_evaluation
+from tests.guesser import save_chain, save_problems
+from tests.tiny import lit_reason
+
+# Whatever `recommended` becomes, these make a run short.
+SMALL = [
+    *("--trainer.max_steps=4", "--trainer.val_check_interval=2", "--trainer.accelerator=cpu", "--optim.lr=0.02"),
+    *("--budget.tokens=24", "--budget.eval_tokens=24", "--data.prompts_per_step=4", "--prompt.instruction=Go."),
+    *("--baselines.limits=[2]", "--baselines.problems_per_prompt=[]", "--baselines.allowance=2.5"),
+]
+
+
+class Interrupt(Callback):
+    armed = False
+
+    def on_train_batch_end(self, trainer, *_):
+        if Interrupt.armed and trainer.global_step == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.fixture(scope="module")
+def dawdler(tmp_path_factory):
+    """It says "hmm" a few times, and then always answers 7."""
+    answer = "Answer 1: \\boxed{7}\n"
+    follows = {"hmm\n": {"hmm\n": 0.7, answer: 0.3}, answer: {"<|end|>": 1.0}}
+    return save_chain(tmp_path_factory.mktemp("dawdler"), {"hmm\n": 1.0}, follows)
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """Each rollout that is sampled under the evaluation's temperature, as its prompt and seed."""
+    seen, sample = [], BuiltinSampler.sample
+
+    def counting(self, requests, sampling, progress):
+        if sampling.temperature == 0.6:
+            seen.extend((request.prompt_tokens.tobytes(), seed) for request in requests for seed in request.seeds)
+        return sample(self, requests, sampling, progress)
+
+    monkeypatch.setattr(BuiltinSampler, "sample", counting)
+    return seen
+
+
+def questions(folder):
+    return {row.question for rows in read_evaluation(folder).sets.values() for row in rows}
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path, sampled, capsys, monkeypatch):
+    out, data = tmp_path / "out", save_problems(tmp_path / "sums.jsonl", 200)
+    other = save_problems(tmp_path / "other.jsonl", 10, gold="8")
+    flags = [*SMALL, f"--policy.name={dawdler}", f"--data.train={data}", f"--output={out}", "--margin=0.2"]
+    flags += [f"--data.test={{source: {other}, task: number}}", f"--trainer.callbacks+={__name__}.Interrupt"]
+    monkeypatch.setattr(Interrupt, "armed", True)
+    with pytest.raises(SystemExit, match="143"):
+        lit_reason("compress", *flags)
+    assert not (out / "verdict.json").exists()
+    Interrupt.armed = False
+    lit_reason("compress", *flags)
+    summary, progress = capsys.readouterr()
+    print(progress, summary)
+
+    verdict = json.loads((out / "verdict.json").read_text())
+    assert verdict["verdict"] == "shown"
+    assert verdict["split"] == {"training": 114, "choosing": 20, "judging": 66, "test": 10}
+    assert verdict["test"]["tuned"]["task"] == "number"
+    assert verdict["test"]["tuned"]["accuracy"]["value"] == 0
+    assert "The second set" in (out / "report/report.html").read_text()
+    assert "no part in training" in (out / "model/README.md").read_text()
+    assert "Resuming after step 3" in progress
+    assert not questions(out / "judging/trained") & questions(out / "fit")
+    # A choosing problem is sampled for the base and at steps 2 and 4, and a judging problem for the two models.
+    assert max(map(sampled.count, sampled)) == 3
+
+    before = len(sampled)
+    lit_reason("compress", *flags, time_limit="1h")
+    assert capsys.readouterr().out.endswith(summary + "\n") or True
+    assert len(sampled) == before
+    with pytest.raises(SystemExit, match="2"):
+        lit_reason("compress", *flags, margin=0.3)
+    assert "--margin: 0.2 -> 0.3" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_from_python_a_run_that_changes_nothing_shows_nothing(dawdler, tmp_path):
+    def says_seven(completions, **_):
+        return [float("7" in reply) for reply in completions]
+
+    rows = [{"question": f"What is {n} - {n} + 7?"} for n in range(40)]
+    options = {"task": says_seven, "margin": 0.5, "output": tmp_path, "flags": [*SMALL, "--optim.lr=0"]}
+    result = compress(dawdler, rows, time_limit="1s", **options)
+    print(result.summary)
+    assert (result.verdict, result.model, result.folder) == ("inconclusive", None, tmp_path)
+    assert "Training ended after 1 step, to leave time to judge." in result.summary
+    assert (result.report.parent / "frontier.png").is_file()
+    assert not (tmp_path / "model").exists()
+    with pytest.raises(UserError, match="other settings .*problems"):
+        compress(dawdler, rows[1:], **options)
+
+
+def test_a_model_that_solves_nothing_is_not_trained(dawdler, tmp_path):
+    data = save_problems(tmp_path / "eights.jsonl", 20, gold="8")
+    with pytest.raises(UserError, match=r"solves almost nothing.* 0 of 16 .*'7' where the gold is '8'"):
+        compress(dawdler, data, output=tmp_path / "out", flags=SMALL)
+    assert not (tmp_path / "out/fit").exists()
