@@ -99,8 +99,8 @@ class BaselinesCLI(ReasoningCLI):
 
     def measure(self, alternative: Alternative, allowance: Allowance | None = None, folder: Path | None = None) -> None:
         """Saved prompts are not sampled again."""
+        log.info(f"Evaluating {folder.relative_to(self.run.path) if folder else alternative.name}")
         folder = folder or self.run.path / "baselines" / alternative.name
-        log.info(f"Evaluating {folder.name}")
         self._apply(alternative)
         module, self._rationing.allowance = self.model, allowance
         module.run, module.eval_sample = OneEvaluation(folder), None

@@ -119,8 +119,7 @@ class Job:
         with ExitStack() as locks:
             locks.callback(self.first.model.task.grader.close)
             opened = self._open(locks) if self.writes else None
-            self.first.join_ranks()
-            locks.callback(self.first.other_ranks.clear)  # or Lightning would kill this rank when they report an error
+            locks.enter_context(self.first.all_ranks())
             self.folder, self.state = Ranks().gather(opened)[0]
             if result := Ranks.on_first(lambda: finished_result(self.folder, self.state.summary)):
                 log.info(f"{self.folder.path} already holds the result of this command.")

@@ -2,6 +2,8 @@
 
 import copy
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from lit_reason.cli import arguments
 from lit_reason.cli.baselines import BaselinesCLI
 from lit_reason.compression.hardware import RECIPES, Recipes, pick_recipes
 from lit_reason.compression.sets import SplitDataModule
-from lit_reason.errors import UserError, require
+from lit_reason.errors import CleanStop, UserError, require
 from lit_reason.preflight import fitting, memory
 from lit_reason.settings import EvalProtocol
 from lit_reason.strategies import ShardedStrategy, compute_type
@@ -50,15 +52,7 @@ class StageCLI(BaselinesCLI):
         gc.collect()  # the stage before must let go of its model
         torch.cuda.empty_cache()
         samples = f"--eval.samples={self.datamodule.split.choosing_size.samples}"
-        stage = StageCLI(self.request, self.recipes, self, command, f"--output={output}", samples, *flags)
-        if stage.trainer.strategy.launcher:  # so that its signals and errors reach the ranks that are running
-            stage.trainer.strategy.launcher.procs = self.other_ranks  # type: ignore[attr-defined]
-        return stage
-
-    @property
-    def other_ranks(self) -> list[Any]:
-        """The processes that Lightning has started from this one."""
-        return getattr(self.trainer.strategy.launcher, "procs", [])
+        return StageCLI(self.request, self.recipes, self, command, f"--output={output}", samples, *flags)
 
     def prepare_arguments(self, flags: list[str]) -> list[str]:
         """Weakest first: `recommended` without its model and data, the hardware, the user's configs, their flags."""
@@ -122,11 +116,24 @@ class StageCLI(BaselinesCLI):
         sharded = isinstance(trainer.strategy, ShardedStrategy)
         return fitting.run_of(self.model, fitting.this_machine(*machine), sharded, validates=True)
 
-    def join_ranks(self) -> None:
+    @contextmanager
+    def all_ranks(self) -> Iterator[None]:
         """Lightning would start the other ranks at the first evaluation, but they must agree on the folder before."""
         strategy = self.trainer.strategy
-        if self.world_size > 1 and strategy.launcher:
-            strategy.launcher.launch(strategy.setup_environment, trainer=self.trainer)
+        if self.world_size > 1:
+            strategy.connect(self.model)
+            if strategy.launcher:
+                strategy.launcher.launch(lambda: None, trainer=self.trainer)
+            strategy.setup_environment()
+        started = getattr(strategy.launcher, "procs", [])
+        try:
+            yield
+        except (UserError, CleanStop) as error:
+            others = started.copy()
+            started.clear()  # or Lightning would kill this rank when they end, and its message would be lost
+            for process in others if isinstance(error, UserError) else ():
+                process.kill()  # they may be waiting for this one
+            raise
 
 
 def first_stage(request: Request) -> tuple[StageCLI, str]:

@@ -16,7 +16,7 @@ from lit_reason.compression.rival import DOES_AS_WELL, standing_against
 from lit_reason.errors import UserError
 from lit_reason.export.exporter import export_model
 from lit_reason.export.trained import read_trained
-from lit_reason.storage.evaluation import read_evaluation
+from lit_reason.storage.evaluation import evaluation_folders, read_evaluation
 from lit_reason.storage.files import replace_file
 from lit_reason.terminal import one_line, printable, table
 
@@ -56,14 +56,17 @@ def conclude(folder: Folder, margin: float, rival: str | None, notes: list[str],
     untrained = {"base": result.base} | ({rival: read_evaluation(folder.path / "judging" / rival)} if rival else {})
     found = shared_points(untrained, {"trained": result.tuned})
     result = replace(result, standing=standing_against(*found[1:])) if rival else result
-    free = _against_free(result, found)
+    tried = read_baselines(folder.free)
+    # A missing alternative flatters training.
+    begun = [each.name for each in evaluation_folders(folder.free, ["baselines/*"]) if each.name not in tried]
+    free = _against_free(result, found) + f" Left out for their cost: {', '.join(begun)}." * bool(begun)
     first = [free] if result.standing and result.standing.standing in DOES_AS_WELL else []
     second = _second_set(test) if test else []
 
-    choosing = shared_points(read_baselines(folder.free), {})
+    choosing = shared_points(tried, {})
     sections: Sections = {"Training": list(notes)} | ({"The second set": second} if second else {})
-    tried = "All of them were tried on the choosing set, and only the strongest rival on the judging set:"
-    sections["The free alternatives"] = [free, tried, points_table(choosing, choosing[0])]
+    where = "Only the strongest rival is put on the judging set. These are the results on the choosing set:"
+    sections["The free alternatives"] = [free, where, points_table(choosing, choosing[0])]
     runs = [
         Run(_START, {_START: result.base}, {}, [], [], first),
         Run(_TRAINED, {_TRAINED: result.tuned}, read_metrics(folder.fit.path), [], [], []),

@@ -66,7 +66,7 @@ def cost_lines(
     cost, payback = list(forecast_lines(expected, plan, (base.name, base.tokens.value), prices))[-2:]
     return [
         *lines,
-        f"The cost of training, estimated: {cost}",
+        f"The most that training should cost: {cost}",
         *[payback] * bool(prices),
     ], 3600 * expected.training_hours
 

@@ -42,3 +42,19 @@ def test_a_broken_or_newer_file_is_named(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(UserError, match=rf"mine\.yaml {message}"):
         prepare([f"--config={tmp_path / 'mine.yaml'}"])
+
+
+def test_a_config_comes_after_those_that_it_extends(tmp_path):
+    (tmp_path / "shared.yaml").write_text("extends: lora\nmargin: 0.1")
+    (tmp_path / "mine.yaml").write_text("extends: [bcr, shared.yaml]\ntask: number")
+    layers = [recipes()["bcr"], recipes()["lora"], "margin: 0.1\n", "task:\n  name: number\n"]
+    assert prepare([f"--config={tmp_path / 'mine.yaml'}"]) == [f"--config={layer}" for layer in layers]
+
+
+@pytest.mark.parametrize(
+    ("bases", "message"), [("mine.yaml", "extends itself"), ("[lura]", "extends lura, which is neither"), ("3", "list")]
+)
+def test_a_bad_extends_is_named(tmp_path, bases, message):
+    (tmp_path / "mine.yaml").write_text(f"extends: {bases}")
+    with pytest.raises(UserError, match=message):
+        prepare([f"--config={tmp_path / 'mine.yaml'}"])

@@ -14,7 +14,7 @@ def test_the_first_help_is_short_and_imports_no_torch():
     assert "torch" not in done.stderr
 
 
-@pytest.mark.parametrize("command", ["fit", "check", "scale", "baselines"])
+@pytest.mark.parametrize("command", ["fit", "check", "scale", "baselines", "compress"])
 def test_each_flag_of_it_is_among_all_the_flags(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help=all"])

@@ -3,15 +3,12 @@
 import json
 import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from lightning.pytorch import Callback
 
-from lit_reason import Source, compress
-from lit_reason.errors import CleanStop, UserError
+from lit_reason import compress
+from lit_reason.errors import UserError
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.storage.evaluation import read_evaluation
 from tests.guesser import save_chain, save_problems
@@ -20,8 +17,8 @@ from tests.tiny import lit_reason
 # Whatever `recommended` becomes, these make a run short.
 SMALL = [
     *("--trainer.max_steps=4", "--trainer.val_check_interval=2", "--trainer.accelerator=cpu", "--optim.lr=0.02"),
-    *("--budget.tokens=24", "--budget.eval_tokens=24", "--data.prompts_per_step=4", "--prompt.instruction=Go."),
-    *("--baselines.limits=[2]", "--baselines.problems_per_prompt=[]", "--baselines.allowance=2.5"),
+    *("--budget.tokens=24", "--budget.eval_tokens=48", "--data.prompts_per_step=4", "--prompt.instruction=Go."),
+    *("--baselines.limits=[1]", "--baselines.problems_per_prompt=[]", "--baselines.allowance=4"),
 ]
 
 
@@ -36,8 +33,8 @@ class Interrupt(Callback):
 @pytest.fixture(scope="module")
 def dawdler(tmp_path_factory):
     """It says "hmm" a few times, and then always answers 7."""
-    answer = "Answer 1: \\boxed{7}\n"
-    follows = {"hmm\n": {"hmm\n": 0.7, answer: 0.3}, answer: {"<|end|>": 1.0}}
+    opening = "Answer1: \\boxed{"
+    follows = {"hmm\n": {"hmm\n": 0.75, opening: 0.25}, opening: {"7}": 1.0}, "7}": {"<|end|>": 1.0}}
     return save_chain(tmp_path_factory.mktemp("dawdler"), {"hmm\n": 1.0}, follows)
 
 
@@ -72,13 +69,14 @@ def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path
     Interrupt.armed = False
     lit_reason("compress", *flags)
     summary, progress = capsys.readouterr()
-    print(progress, summary)
 
     verdict = json.loads((out / "verdict.json").read_text())
     assert verdict["verdict"] == "shown"
     assert verdict["split"] == {"training": 114, "choosing": 20, "judging": 66, "test": 10}
     assert verdict["test"]["tuned"]["task"] == "number"
     assert verdict["test"]["tuned"]["accuracy"]["value"] == 0
+    assert verdict["free_alternative"]["alternative"] == {"forced_1": 1}
+    assert verdict["free_alternative"]["standing"] == "cheaper"
     assert "The second set" in (out / "report/report.html").read_text()
     assert "no part in training" in (out / "model/README.md").read_text()
     assert "Resuming after step 3" in progress
@@ -88,7 +86,7 @@ def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path
 
     before = len(sampled)
     lit_reason("compress", *flags, time_limit="1h")
-    assert capsys.readouterr().out.endswith(summary + "\n") or True
+    assert capsys.readouterr().out == summary
     assert len(sampled) == before
     with pytest.raises(SystemExit, match="2"):
         lit_reason("compress", *flags, margin=0.3)
@@ -96,19 +94,20 @@ def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path
 
 
 @pytest.mark.slow
-def test_from_python_a_run_that_changes_nothing_shows_nothing(dawdler, tmp_path):
+def test_from_python_a_run_that_changes_nothing_shows_nothing(dawdler, tmp_path, monkeypatch):
     def says_seven(completions, **_):
         return [float("7" in reply) for reply in completions]
 
     rows = [{"question": f"What is {n} - {n} + 7?"} for n in range(40)]
     options = {"task": says_seven, "margin": 0.5, "output": tmp_path, "flags": [*SMALL, "--optim.lr=0"]}
+    monkeypatch.setattr("lit_reason.cli.compress._FREE_SHARE", 100)  # so that they are tried under any limit
     result = compress(dawdler, rows, time_limit="1s", **options)
-    print(result.summary)
+    assert result.summary.startswith("A free alternative does as well as training")
     assert (result.verdict, result.model, result.folder) == ("inconclusive", None, tmp_path)
     assert "Training ended after 1 step, to leave time to judge." in result.summary
     assert (result.report.parent / "frontier.png").is_file()
     assert not (tmp_path / "model").exists()
-    with pytest.raises(UserError, match="other settings .*problems"):
+    with pytest.raises(UserError, match=r"other settings .*problems"):
         compress(dawdler, rows[1:], **options)
 
 

@@ -1,0 +1,144 @@
+"""What `compress` decides without a model: sizes, sets, hardware, time, and whose a folder is."""
+
+import math
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from lit_reason.analysis.intervals import Bootstrap
+from lit_reason.cli.stages import Request, first_stage
+from lit_reason.compression.clock import seconds_of
+from lit_reason.compression.folder import State, open_folder
+from lit_reason.compression.hardware import pick_recipes
+from lit_reason.compression.outlook import split_lines
+from lit_reason.compression.sets import count, split_sets
+from lit_reason.compression.sizes import Size, judging_size
+from lit_reason.errors import UserError
+from lit_reason.records import Problem
+from lit_reason.settings import EvalProtocol
+from tests.guesser import save_problems
+
+
+def problems(numbers, text="What is {}?"):
+    return [Problem(text.format(n), "1") for n in numbers]
+
+
+def keys(sets):
+    return {problem.question.lower() for own in sets.values() for problem in own}
+
+
+@pytest.mark.parametrize(
+    ("available", "margin", "size"),
+    [
+        (10**6, 0.1, Size(229, 1)),  # 7.84 * 0.25 / 0.01 + 3.22 / 0.1
+        (10**6, 0.02, Size(5061, 1)),
+        (100, 0.1, Size(100, 4)),  # 3 samples would need 108 problems, and 4 need 93
+        (100, 0.02, Size(100, 8)),
+        (10**6, 0, Size(10_000, 1)),
+    ],
+)
+def test_the_judging_set_follows_the_margin(available, margin, size):
+    assert judging_size(available, margin, range(1, 9)) == size
+
+
+@pytest.mark.parametrize("size", [Size(229, 1), Size(60, 8)])
+def test_the_real_intervals_show_the_planned_margin_most_of_the_time(size):
+    rng, bootstrap, shown = np.random.default_rng(0), Bootstrap(np.arange(size.problems), np.zeros(size.problems)), 0
+    for _ in range(50):  # at a pass rate of 0.85, a quarter of the pairs disagree
+        before, after = rng.binomial(size.samples, 0.85, (2, size.problems)) / size.samples
+        lowest = min(bootstrap.share_change(after - before).low, bootstrap.worst_share_change(after - before))
+        shown += lowest > -size.margin
+    assert shown >= 38
+
+
+def test_the_three_sets_share_no_problem_and_ignore_the_order_of_the_file():
+    train = problems(range(1000)) + problems(range(1000), "WHAT IS {}?")
+    split, again = (split_sets({"a": own}, {}, {}, True, 0.1, EvalProtocol()) for own in (train, train[::-1]))
+    sets = [keys(each) for each in (split.training, split.choosing, split.judging)]
+    assert list(map(len, sets)) == [707, 64, 229]
+    assert len(set().union(*sets)) == 1000
+    assert count(split.training) == 2 * 707
+    assert [keys(each) for each in (again.training, again.choosing, again.judging)] == sets
+    assert not keys(split.holdout.split({"a": train})[1]) & sets[0]
+
+
+def test_an_own_validation_set_is_split_and_its_copies_leave_training():
+    train, val, test = ({"x": problems(numbers)} for numbers in (range(100), range(90, 140), range(5)))
+    split = split_sets(train, val, test, False, 0.02, EvalProtocol())
+    assert (split.choosing_size, split.judging_size) == (Size(10, 5), Size(40, 8))
+    assert keys(split.choosing) | keys(split.judging) == keys(val)
+    assert keys(split.training) == keys({"x": problems(range(5, 90))})
+    assert "40 problems x 8 samples can show a margin of about 14.6 points" in list(split_lines(split, 0.02))[1]
+
+
+def test_only_data_that_cannot_be_split_is_refused():
+    split = split_sets({"a": problems(range(3))}, {}, {}, True, 0.02, EvalProtocol(temperature=0))
+    assert (count(split.training), split.choosing_size, split.judging_size) == (1, Size(1, 1), Size(1, 1))
+    with pytest.raises(UserError, match="has 2 distinct"):
+        split_sets({"a": problems([1, 2, 2])}, {}, {}, True, 0.02, EvalProtocol())
+
+
+@pytest.mark.parametrize(
+    ("gpus", "named", "fitting", "picked"),
+    [
+        (0, [], [], "cpu"),
+        (1, [], ["lora", "qlora"], "lora"),
+        (1, [], ["lora fsdp", "qlora"], "qlora"),
+        (2, [], ["lora fsdp", "qlora"], "lora fsdp"),
+        (2, [], [], "qlora fsdp"),
+        (2, ["fsdp"], ["lora"], ""),
+    ],
+)
+def test_the_mildest_hardware_recipe_that_fits_is_picked(gpus, named, fitting, picked):
+    recipes, _ = pick_recipes(gpus, named, lambda recipes: None if " ".join(recipes) in fitting else "too large")
+    assert " ".join(recipes) == picked
+
+
+def test_a_time_limit_needs_its_unit():
+    assert list(map(seconds_of, ["90s", "1.5h", None])) == [90, 5400, math.inf]
+    for bad in (30, "0m", "soon"):
+        with pytest.raises(UserError, match="with its unit"):
+            seconds_of(bad)
+
+
+def test_a_folder_belongs_to_one_set_of_settings(tmp_path, monkeypatch):
+    def take(output="runs/compress", weights="a", **config):
+        with ExitStack() as locks:
+            return open_folder(output, State({"margin": 0.1, "time_limit": None} | config, {"weights": weights}), locks)
+
+    monkeypatch.chdir(tmp_path)
+    folder, state = take(margin=0.5)
+    folder.free.mkdir()
+    folder, state = take()  # nothing was trained, so it starts anew
+    assert not folder.free.exists()
+    state.training_ended = "Done."
+    folder.write(state)
+    assert take(time_limit="1h") == (folder, state)
+    with pytest.raises(UserError, match="the model's weights"):
+        take(weights="b")
+    assert take(None, margin=0.2)[0].path.name == "compress-2"
+    (tmp_path / "mine/model").mkdir(parents=True)
+    with pytest.raises(UserError, match="holds other work"):
+        take("mine")
+    with ExitStack() as locks, pytest.raises(UserError, match="in use"):
+        open_folder("busy", state, locks)
+        take("busy")
+
+
+@pytest.mark.slow
+def test_the_order_of_settings_and_no_model_or_data_by_default(tiny_llama, tmp_path):
+    mine = tmp_path / "mine.yaml"
+    mine.write_text("extends: recommended\nmargin: 0.3\npolicy: {lora_rank: 2}\nbudget: {tokens: 8}")
+    flags = [
+        f"--config={mine}",
+        f"--policy.name={tiny_llama}",
+        f"--data.train={save_problems(tmp_path / 'a.jsonl', 9)}",
+    ]
+    first, hardware = first_stage(Request([*flags, "--margin=0.4", "--trainer.accelerator=cpu"]))
+    assert (first.config.budget.eval_tokens, first.config.policy.lora_rank) == (512, 2)
+    assert first.config_init.objective.margin == 0.4
+    assert "--config cpu" in hardware
+    for forgotten, message in [(flags[1], "no model was named"), (flags[2], "nothing to train on")]:
+        with pytest.raises(UserError, match=message):
+            first_stage(Request([flag for flag in flags if flag != forgotten]))
