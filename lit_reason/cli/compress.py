@@ -49,6 +49,7 @@ log = logging.getLogger(__name__)
 # The most of --time_limit that the free alternatives take, and the most of what then remains that judging takes.
 _FREE_SHARE, _JUDGING_SHARE = 0.1, 0.6
 _CLOSING_SECONDS, _CLOSING_LOADS = 10, 5  # after training: the report, and as long as this many loads of the model
+_SLOW_LOADING = 25e6  # parameters a second
 
 
 def compress(
@@ -161,7 +162,9 @@ class Job:
         cli.prepare_measuring()
         with cli.model.collector.sampler:
             base, sampling = cli.measure_base()
-            loading = max(self.clock.spent - started - sampling, 0)
+            # The first load may include a download, which the later ones will not repeat.
+            slowest = 1 + self.first.planned_run().weights.count / _SLOW_LOADING
+            loading = min(max(self.clock.spent - started - sampling, 0), slowest)
             self.state.made_by |= cli.model.lineage.model  # only now are the Hub's weights sure to be here
             self._save()
             outlook.require_some_solved(base)

@@ -59,7 +59,9 @@ def conclude(folder: Folder, margin: float, rival: str | None, notes: list[str],
     tried = read_baselines(folder.free)
     # A missing alternative flatters training.
     begun = [each.name for each in evaluation_folders(folder.free, ["baselines/*"]) if each.name not in tried]
-    free = _against_free(result, found) + f" Left out for their cost: {', '.join(begun)}." * bool(begun)
+    free = _against_free(
+        result, found
+    ) + f" Left out to save time (see --baselines.allowance): {', '.join(begun)}." * bool(begun)
     first = [free] if result.standing and result.standing.standing in DOES_AS_WELL else []
     second = _second_set(test) if test else []
 

@@ -9,7 +9,7 @@ from lit_reason.analysis.frontier import points_table, shared_points
 from lit_reason.analysis.scores import known_mean, score
 from lit_reason.analysis.wording import counted, duration
 from lit_reason.compression.sets import Split, count
-from lit_reason.compression.sizes import MOST_SAMPLES, problems_needed, shortfall
+from lit_reason.compression.sizes import problems_needed, shortfall
 from lit_reason.errors import UserError
 from lit_reason.storage.evaluation import Evaluation
 from lit_reason.terminal import one_line, table
@@ -23,7 +23,9 @@ def split_lines(split: Split, margin: float) -> Iterator[str]:
         f"{split.choosing_size}, and judged on another {split.judging_size}."
     )
     if lacking := shortfall(split.judging_size, margin):
-        needed = f" The margin needs at least {problems_needed(margin, MOST_SAMPLES):,} problems to judge on."
+        needed = (
+            f" The margin needs at least {problems_needed(margin, split.judging_size.samples):,} problems to judge on."
+        )
         yield f"warning: the data is too small for this margin. {lacking}{needed * (margin > 0)}"
 
 

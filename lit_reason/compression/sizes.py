@@ -12,7 +12,7 @@ _POWER, _UNSEEN = (NORMAL_QUANTILE + 0.84) ** 2, -math.log(WORST_CASE_TAIL)
 # to disagree. Most of that is the luck of sampling, which more samples average out.
 _LASTING, _LUCK = 0.02, 0.23
 MOST_SAMPLES = 8  # more add little
-_MOST_REPLIES = 10_000
+_MOST_REPLIES = 40_000
 
 
 @dataclass(frozen=True)

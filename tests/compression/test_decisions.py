@@ -35,7 +35,7 @@ def keys(sets):
         (10**6, 0.02, Size(5061, 1)),
         (100, 0.1, Size(100, 4)),  # 3 samples would need 108 problems, and 4 need 93
         (100, 0.02, Size(100, 8)),
-        (10**6, 0, Size(10_000, 1)),
+        (10**6, 0, Size(40_000, 1)),
     ],
 )
 def test_the_judging_set_follows_the_margin(available, margin, size):

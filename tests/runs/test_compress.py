@@ -11,6 +11,7 @@ from lit_reason import compress
 from lit_reason.errors import UserError
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.storage.evaluation import read_evaluation
+from lit_reason.tasks import MathTask
 from tests.guesser import save_chain, save_problems
 from tests.tiny import lit_reason
 
@@ -95,16 +96,21 @@ def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path
 
 @pytest.mark.slow
 def test_from_python_a_run_that_changes_nothing_shows_nothing(dawdler, tmp_path, monkeypatch):
+    class Mine(MathTask):
+        pass
+
     def says_seven(completions, **_):
         return [float("7" in reply) for reply in completions]
 
-    rows = [{"question": f"What is {n} - {n} + 7?"} for n in range(40)]
-    options = {"task": says_seven, "margin": 0.5, "output": tmp_path, "flags": [*SMALL, "--optim.lr=0"]}
+    rows = [{"question": f"What is {n} - {n} + 7?", "answer": "7"} for n in range(40)]
+    options = {"task": Mine(), "margin": 0.5, "output": tmp_path, "flags": [*SMALL, "--optim.lr=0"]}
+    options["test"] = {"source": [{"question": "Which?"}], "task": says_seven}
     monkeypatch.setattr("lit_reason.cli.compress._FREE_SHARE", 100)  # so that they are tried under any limit
     result = compress(dawdler, rows, time_limit="1s", **options)
     assert result.summary.startswith("A free alternative does as well as training")
     assert (result.verdict, result.model, result.folder) == ("inconclusive", None, tmp_path)
     assert "Training ended after 1 step, to leave time to judge." in result.summary
+    assert json.loads((tmp_path / "verdict.json").read_text())["test"]["base"]["accuracy"]["value"] == 1
     assert (result.report.parent / "frontier.png").is_file()
     assert not (tmp_path / "model").exists()
     with pytest.raises(UserError, match=r"other settings .*problems"):
