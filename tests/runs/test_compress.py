@@ -1,0 +1,124 @@
+"""`compress` from end to end, on a model that dawdles at random and soon learns not to."""
+
+import json
+import os
+import signal
+
+import pytest
+from lightning.pytorch import Callback
+
+from lit_reason import compress
+from lit_reason.errors import UserError
+from lit_reason.sampling.builtin import BuiltinSampler
+from lit_reason.storage.evaluation import read_evaluation
+from lit_reason.tasks import MathTask
+from tests.guesser import save_chain, save_problems
+from tests.tiny import lit_reason
+
+# Whatever `recommended` becomes, these make a run short.
+SMALL = [
+    *("--trainer.max_steps=4", "--trainer.val_check_interval=2", "--trainer.accelerator=cpu", "--optim.lr=0.02"),
+    *("--budget.tokens=24", "--budget.eval_tokens=48", "--data.prompts_per_step=4", "--prompt.instruction=Go."),
+    *("--baselines.limits=[1]", "--baselines.problems_per_prompt=[]", "--baselines.allowance=4"),
+]
+
+
+class Interrupt(Callback):
+    armed = False
+
+    def on_train_batch_end(self, trainer, *_):
+        if Interrupt.armed and trainer.global_step == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.fixture(scope="module")
+def dawdler(tmp_path_factory):
+    """It says "hmm" a few times, and then always answers 7."""
+    opening = "Answer1: \\boxed{"
+    follows = {"hmm\n": {"hmm\n": 0.75, opening: 0.25}, opening: {"7}": 1.0}, "7}": {"<|end|>": 1.0}}
+    return save_chain(tmp_path_factory.mktemp("dawdler"), {"hmm\n": 1.0}, follows)
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """Each rollout that is sampled under the evaluation's temperature, as its prompt and seed."""
+    seen, sample = [], BuiltinSampler.sample
+
+    def counting(self, requests, sampling, progress):
+        if sampling.temperature == 0.6:
+            seen.extend((request.prompt_tokens.tobytes(), seed) for request in requests for seed in request.seeds)
+        return sample(self, requests, sampling, progress)
+
+    monkeypatch.setattr(BuiltinSampler, "sample", counting)
+    return seen
+
+
+def questions(folder):
+    return {row.question for rows in read_evaluation(folder).sets.values() for row in rows}
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path, sampled, capsys, monkeypatch):
+    out, data = tmp_path / "out", save_problems(tmp_path / "sums.jsonl", 200)
+    other = save_problems(tmp_path / "other.jsonl", 10, gold="8")
+    flags = [*SMALL, f"--policy.name={dawdler}", f"--data.train={data}", f"--output={out}", "--margin=0.2"]
+    flags += [f"--data.test={{source: {other}, task: number}}", f"--trainer.callbacks+={__name__}.Interrupt"]
+    monkeypatch.setattr(Interrupt, "armed", True)
+    with pytest.raises(SystemExit, match="143"):
+        lit_reason("compress", *flags)
+    assert not (out / "verdict.json").exists()
+    Interrupt.armed = False
+    lit_reason("compress", *flags)
+    summary, progress = capsys.readouterr()
+
+    verdict = json.loads((out / "verdict.json").read_text())
+    assert verdict["verdict"] == "shown"
+    assert verdict["split"] == {"training": 114, "choosing": 20, "judging": 66, "test": 10}
+    assert verdict["test"]["tuned"]["task"] == "number"
+    assert verdict["test"]["tuned"]["accuracy"]["value"] == 0
+    assert verdict["free_alternative"]["alternative"] == {"forced_1": 1}
+    assert verdict["free_alternative"]["standing"] == "cheaper"
+    assert "The second set" in (out / "report/report.html").read_text()
+    assert "no part in training" in (out / "model/README.md").read_text()
+    assert "Resuming after step 3" in progress
+    assert not questions(out / "judging/trained") & questions(out / "fit")
+    # A choosing problem is sampled for the base and at steps 2 and 4, and a judging problem for the two models.
+    assert max(map(sampled.count, sampled)) == 3
+
+    before = len(sampled)
+    lit_reason("compress", *flags, time_limit="1h")
+    assert capsys.readouterr().out == summary
+    assert len(sampled) == before
+    with pytest.raises(SystemExit, match="2"):
+        lit_reason("compress", *flags, margin=0.3)
+    assert "--margin: 0.2 -> 0.3" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_from_python_a_run_that_changes_nothing_shows_nothing(dawdler, tmp_path, monkeypatch):
+    class Mine(MathTask):
+        pass
+
+    def says_seven(completions, **_):
+        return [float("7" in reply) for reply in completions]
+
+    rows = [{"question": f"What is {n} - {n} + 7?", "answer": "7"} for n in range(40)]
+    options = {"task": Mine(), "margin": 0.5, "output": tmp_path, "flags": [*SMALL, "--optim.lr=0"]}
+    options["test"] = {"source": [{"question": "Which?"}], "task": says_seven}
+    monkeypatch.setattr("lit_reason.cli.compress._FREE_SHARE", 100)  # so that they are tried under any limit
+    result = compress(dawdler, rows, time_limit="1s", **options)
+    assert result.summary.startswith("A free alternative does as well as training")
+    assert (result.verdict, result.model, result.folder) == ("inconclusive", None, tmp_path)
+    assert "Training ended after 1 step, to leave time to judge." in result.summary
+    assert json.loads((tmp_path / "verdict.json").read_text())["test"]["base"]["accuracy"]["value"] == 1
+    assert (result.report.parent / "frontier.png").is_file()
+    assert not (tmp_path / "model").exists()
+    with pytest.raises(UserError, match=r"other settings .*problems"):
+        compress(dawdler, rows[1:], **options)
+
+
+def test_a_model_that_solves_nothing_is_not_trained(dawdler, tmp_path):
+    data = save_problems(tmp_path / "eights.jsonl", 20, gold="8")
+    with pytest.raises(UserError, match=r"solves almost nothing.* 0 of 16 .*'7' where the gold is '8'"):
+        compress(dawdler, data, output=tmp_path / "out", flags=SMALL)
+    assert not (tmp_path / "out/fit").exists()
