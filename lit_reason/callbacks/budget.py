@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 
 CALIBRATION_GROUP_SIZE = 2
 _GUARD_DECAY = 0.7  # of the smoothed accuracy
-_FOLLOWED, _HEADROOM = 0.95, 1.25  # the quantile of the right rollouts' lengths, and the room above it
+_HEADROOM = (
+    1.5  # times the longest right rollout: with less, the hardest problems are cut, and the model learns to guess
+)
 _SLOWEST_FALL = 0.85  # in a step, since one step's prompts may all be easy
 _FEWEST_RIGHT = 8  # fewer say little about how long a right rollout can be
 _PACE = 0.5  # the share of the way to its target that the budget moves in a step
@@ -28,7 +30,7 @@ class BudgetEnforcer(StepWatcher):
 
     Args:
         tokens: The training budget. `auto` is the median length of the starting policy's rollouts. `follow`
-            starts at `eval_tokens`, and then stays a little above nearly all the right rollouts.
+            starts at `eval_tokens`, and then stays well above the longest right rollouts.
         eval_tokens: The limit in evaluation and in calibration. The context window lowers it where it must.
         tighten: Follow the median length down while accuracy is above the starting policy's, and else relax.
         calibration_prompts: The prompts, of two rollouts each, on which `auto` and `tighten` measure the start.
@@ -124,7 +126,7 @@ class BudgetEnforcer(StepWatcher):
     def _follow(self, groups: Sequence[Group]) -> None:
         """With too few right rollouts it widens, or a budget that had fallen too far could never rise again."""
         right = [length for group in groups for length in group.lengths[group.correct.all(1)]]
-        needed = np.quantile(right, _FOLLOWED) if len(right) >= _FEWEST_RIGHT else self.current
+        needed = max(right) if len(right) >= _FEWEST_RIGHT else self.current
         followed = max(_HEADROOM * needed, _SLOWEST_FALL * self.state.get("followed", 0))
         if followed < self.start or "followed" in self.state:
             self.state["followed"] = float(min(followed, self.start))

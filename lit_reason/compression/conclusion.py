@@ -82,7 +82,7 @@ def conclude(folder: Folder, margin: float, rival: str | None, notes: list[str],
     replace_file(folder.verdict, strict_json(record) + "\n")
 
     figures = [f"On the judging set: {describe_pairs(result)}", *map(table, _tables(result))]
-    verdict = [f"Verdict: {record['verdict']}", *map(one_line, result.verdict.reasons)]
+    verdict = list(map(one_line, result.verdict.reasons))
     other = [part if isinstance(part, str) else table(part) for part in second]
     blocks = [first, figures, [*map(one_line, result.notes), *[free] * (not first)], other, verdict, places]
     return printable("\n\n".join("\n".join(lines) for lines in blocks if lines))

@@ -60,7 +60,7 @@ def _limit(chosen: int, problems: int = 1) -> Knob:
 
 
 # Every step has 12 problems. Few of the starting model's rollouts reach 200 tokens.
-_RATE = "--optim.lr=0.0005"
+_RATE = "--optim.lr=0.001"
 _TWELVE = "--data.prompts_per_step=12"
 _ALONE = (_RATE, _TWELVE, "--budget.tokens=200")
 _THREES = (_RATE, "--data.prompts_per_step=4")
@@ -86,7 +86,7 @@ _ARMS = (
     Arm("fixed_bonus", "deepcompress", (*_DEEPCOMPRESS.flags, "--reward.beta=-1")),
     Arm("no_correct_only", "deepcompress", (*_DEEPCOMPRESS.flags, "--reward.correct_only=false")),
     Arm("no_ema", "deepcompress", (*_DEEPCOMPRESS.flags, "--pass_ratio.decay=0")),
-    Arm("combined", "combined", _BCR.flags, _alpha(1)),
+    Arm("combined", "combined", (*_BCR.flags, _DEEPCOMPRESS.flags[-1])),
     Arm("bcr_guarded", "bcr", (*_THREES, "--budget.tokens=auto", "--budget.tighten=true")),
     Arm("bcr_lag", "bcr", (*_BCR.flags, "--rollout.lag=1", "--sampler=studying.detached.DetachedSampler")),
     _RECOMMENDED,

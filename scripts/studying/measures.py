@@ -48,8 +48,8 @@ class Result:
     @property
     def forced_accuracy(self) -> float:
         """What budget forcing gets the starting model in as many tokens, by mixing the two nearest limits."""
-        curve = forcing_curve(self.study)
-        return float(np.interp(self.tokens, *curve.T)) if len(curve) else math.nan
+        tokens, accuracy = zip(*((s.tokens.mean(), s.accuracy.mean()) for s in forcing_curve(self.study)), strict=True)
+        return float(np.interp(self.tokens, tokens, accuracy))
 
     @functools.cached_property
     def by_size(self) -> dict[int, Scores]:
@@ -83,19 +83,15 @@ def read_results(study: Study) -> Results:
 
 
 @functools.cache
-def _free_scores(folder: Path) -> dict[str, Scores]:
-    """The miniature has never met the words of a request for brevity, so those rows are left out."""
-    return {name: score(each) for name, each in read_baselines(folder).items() if not name.startswith("brief")}
-
-
 def free_scores(study: Study) -> dict[str, Scores]:
-    return _free_scores(study.free) if RunFolder(study.free).status().get("finished") else {}
+    """The miniature has never met the words of a request for brevity, so those rows are left out."""
+    return {name: score(each) for name, each in read_baselines(study.free).items() if not name.startswith("brief")}
 
 
-def forcing_curve(study: Study) -> np.ndarray:
-    """[limits, 2] tokens and accuracy, up to the starting model with no limit."""
+def forcing_curve(study: Study) -> list[Scores]:
+    """From the lowest limit up to the starting model with none."""
     own = (each for name, each in free_scores(study).items() if name.startswith(("forced", "base")))
-    return np.array(sorted((each.tokens.mean(), each.accuracy.mean()) for each in own))
+    return sorted(own, key=lambda each: each.tokens.mean())
 
 
 def part_means(values: np.ndarray, weights: np.ndarray, parts: int) -> np.ndarray:

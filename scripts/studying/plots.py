@@ -1,51 +1,74 @@
-"""The study's three plots. An arm has the same colour in each."""
+"""The study's plots. An arm has the same colour in each."""
 
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lit_reason.analysis.scores import Scores
 from studying.arms import ARMS
-from studying.measures import PARTS, Results
+from studying.folder import Study
+from studying.measures import PARTS, Results, forcing_curve
+from studying.task import LEVELS
 
-_PALETTE = "black C0 C1 C2 C4 C5 C6 C8 C9 navy darkslategrey tan lightsteelblue crimson #637939"
+_PALETTE = (
+    "black C0 C1 C2 C4 C5 C6 C8 C9 navy darkslategrey tan lightsteelblue #637939 orchid teal olive grey crimson salmon"
+)
 _COLOURS = dict(zip(ARMS, _PALETTE.split(), strict=True))
-_MARKERS = dict(zip(ARMS, "XosDv^<Pp>hd8*H", strict=True))
+_MARKERS = dict(zip(ARMS, "XosDv^<Pp>hd8HosDv**", strict=True))
 _FAMILIES = {
-    "on GRPO": ("grpo", "hard_cap", "length_penalty", "bcr", "bcr_guarded", "recommended"),
-    "on DAPO": ("dapo", "fixed_penalty", "fixed_bonus", "deepcompress", "combined"),
+    "on GRPO": ("grpo", "hard_cap", "length_penalty", "bcr", "shorter_wins", "on_policy_sft", "recommended"),
+    "on DAPO": ("dapo", "fixed_penalty", "fixed_bonus", "deepcompress", "dler", "dot"),
 }
 _CURVES = {"train/accuracy": "accuracy", "train/tokens_per_problem": "tokens a problem", "train/entropy": "entropy"}
 
 
-def draw_plots(results: Results, folder: Path) -> None:
-    for name, draw in {"tradeoff": _tradeoff, "training": _training, "scaling": _scaling}.items():
-        figure = draw(results)
+def draw_plots(results: Results, study: Study) -> None:
+    figures = {"tradeoff": _tradeoff(results, study), "training": _training(results), "scaling": _scaling(results)}
+    for name, figure in (figures | {"forcing": _forcing(study)}).items():
         for panel in figure.axes:
             panel.grid(alpha=0.3)
             panel.set_axisbelow(True)
             panel.spines[["top", "right"]].set_visible(False)
-        figure.savefig(folder / f"{name}.png", dpi=110)
+        figure.savefig(study.folder / f"{name}.png", dpi=110)
 
 
-def _tradeoff(results: Results) -> Figure:
-    """The short arms lie close together, so a second panel enlarges them."""
-    figure = Figure((10.5, 4.2), layout="constrained")
-    whole, corner = figure.subplots(1, 2)
-    points = {
-        arm: np.array([(run.tokens, 100 * run.accuracy) for run in runs.values()]) for arm, runs in results.items()
-    }
-    fewest = min(seeds[:, 0].mean() for seeds in points.values())
-    for arm, seeds in points.items():
-        for panel in [whole, corner] if seeds[:, 0].mean() < 1.25 * fewest else [whole]:
+def _tradeoff(results: Results, study: Study) -> Figure:
+    figure = Figure((11, 4.8), layout="constrained")
+    panels = figure.subplots(1, 2)
+    for panel, levels, title in zip(panels, (LEVELS, LEVELS[-1:]), ("All levels", "The hardest level"), strict=True):
+        for arm, runs in results.items():
+            seeds = np.array([_point(run.scores, levels) for run in runs.values()])
             style = {"color": _COLOURS[arm], "marker": _MARKERS[arm], "linestyle": ""}
-            panel.plot(*seeds.T, markersize=4, alpha=0.35, **style)
-            panel.plot(*seeds.mean(0), markersize=15 if arm == "recommended" else 9, label=arm, **style)
-    whole.set(title="Means, and each seed faintly", xlabel="tokens a problem", ylabel="accuracy, %")
-    corner.set(title="The shortest arms, enlarged", xlabel="tokens a problem")
-    figure.legend(*whole.get_legend_handles_labels(), loc="outside right center", frameon=False)
+            panel.plot(*seeds.T, markersize=3, alpha=0.3, **style)
+            panel.plot(*seeds.mean(0), markersize=15 if arm == "recommended" else 8, label=arm, **style)
+        panel.autoscale_view()
+        panel.set_autoscale_on(False)  # the forcing curve falls far below the trained arms
+        panel.plot(*_forced(study, levels), "k:", label="budget forcing")
+        panel.set(title=f"{title}: means, and each seed faintly", xlabel="tokens a problem", ylabel="accuracy, %")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize="small")
     return figure
+
+
+def _forcing(study: Study) -> Figure:
+    figure = Figure((6.5, 3.6), layout="constrained")
+    panel = figure.subplots()
+    for level in LEVELS:
+        panel.plot(*_forced(study, [level]), marker="o", markersize=4, label=f"level {level}")
+    panel.set(title="The starting model, forced to answer", xlabel="tokens a problem", ylabel="accuracy, %")
+    _legend(panel)
+    return figure
+
+
+def _point(scores: Scores, levels: Sequence[int]) -> tuple[float, float]:
+    own = scores[np.isin(scores.difficulty, levels)]
+    return own.tokens.mean(), 100 * own.accuracy.mean()
+
+
+def _forced(study: Study, levels: Sequence[int]) -> np.ndarray:
+    """[2, limits]."""
+    return np.array([_point(each, levels) for each in forcing_curve(study)]).T
 
 
 def _training(results: Results) -> Figure:
