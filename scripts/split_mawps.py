@@ -14,7 +14,7 @@ from pathlib import Path
 from lit_reason.seeds import derive_seed
 
 FILES = ("singleop", "addsub", "singleeq", "multiarith")
-HELD_OUT_PER_FILE = 50
+HELD_OUT_PER_FILE, VALIDATED_PER_FILE = 50, 12
 
 
 def story(question: str) -> str:
@@ -30,11 +30,13 @@ def main(source: Path, output: Path) -> None:
             telling = {"question": row["input"].strip(), "answer": f"{float(row['target']):.10g}", "file": name}
             stories.setdefault(story(row["input"]), []).append(telling)
     shuffled = sorted(stories, key=derive_seed)
-    by_file = ([key for key in shuffled if stories[key][0]["file"] == name] for name in FILES)
+    by_file = [[key for key in shuffled if stories[key][0]["file"] == name] for name in FILES]
     held = {key for keys in by_file for key in keys[:HELD_OUT_PER_FILE]}
-    train = {row["question"]: row for key in shuffled if key not in held for row in stories[key]}
+    val = {key for keys in by_file for key in keys[HELD_OUT_PER_FILE:][:VALIDATED_PER_FILE]}
+    train = {row["question"]: row for key in shuffled if key not in held | val for row in stories[key]}
+    sets = {name: [stories[k][0] for k in shuffled if k in keys] for name, keys in (("val", val), ("held_out", held))}
     output.mkdir(parents=True, exist_ok=True)
-    for name, rows in ("train", list(train.values())), ("held_out", [stories[k][0] for k in shuffled if k in held]):
+    for name, rows in (sets | {"train": list(train.values())}).items():
         (output / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         print(f"{len(rows)} problems in {output / name}.jsonl")
 

@@ -49,6 +49,6 @@ def test_it_ends_with_a_verdict_plots_and_the_exported_model(tmp_path, monkeypat
     def printed(cell):
         return "".join(output.get("text", "") for output in cell.outputs)
 
-    assert "Verdict: shown" in printed(verdict)
+    assert "Saving shown" in printed(verdict)
     assert sum("image/png" in output.get("data", {}) for output in plots.outputs) >= 2
     assert "Japan" in printed(trial)

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.parametrize(
     ("script", "extra", "call"),
     [
-        ("quickstart.sh", "", "lit-reason fit --config quickstart --output=runs/quickstart --flag=1"),
+        ("quickstart.sh", "", "lit-reason compress --config quickstart --output=runs/quickstart-2821126228 --flag=1"),
         ("test.sh", "[dev]", "pytest --numprocesses=2 --dist=loadfile --flag=1"),
     ],
 )

@@ -14,9 +14,10 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
 import study
 from studying.arms import ARMS
 from studying.claims import CLAIMS, claim_rows
+from studying.folder import Study
 from studying.measures import over_seeds, part_means
 from studying.summary import best_trial
-from studying.task import LEVELS, Chain, draw_chain, teacher_solution
+from studying.task import LEVELS, Puzzle, draw_puzzle, teacher_thinking
 from studying.teaching import build_tokenizer, example
 
 from lit_reason.errors import UserError
@@ -25,25 +26,36 @@ from lit_reason.grading.reply import read_reply
 from tests.tiny import read_metrics
 
 
-def test_a_chain_worked_by_hand():
-    chain = Chain(4, ("+3", "*7", "+5"))
-    assert (chain.question, chain.answer) == ("a=4, b=a+3, c=b*7, d=c+5. Last digit of d?", 4)  # 7, 49, 54
+def test_a_puzzle_worked_by_hand():
+    puzzle = Puzzle((1, 7, 3), ("+3", "*7"), answer=1)
+    assert puzzle.question == "#3=3, #2=7, #1=1. Do +3, then *7. Which start ends in 8?"  # 42, 70, 28
 
 
-def test_no_problem_is_in_two_splits():
+def test_exactly_one_start_fits():
     rng = random.Random(0)
-    splits = [{draw_chain(rng, 2, split) for _ in range(300)} for split in ("train", "tune", "test")]
-    assert len(set.union(*splits)) == sum(map(len, splits)) > 400
+    for puzzle in (draw_puzzle(rng, level, "train") for level in LEVELS for _ in range(50)):
+        first, second = puzzle.operations
+        ends = [eval(f"({start}{first}){second}") % 10 for start in puzzle.starts]
+        assert [number for number, end in enumerate(ends, 1) if end == puzzle.end] == [puzzle.answer]
 
 
-def test_the_teacher_wastes_most_on_easy_problems_and_skips_most_in_hard_ones():
-    rng, checks, skips = random.Random(0), [], []
+def test_no_problem_is_in_two_splits(tmp_path):
+    folder = Study(tmp_path, "test", 1, 1, problems_per_level=100)
+    splits = [{row["question"] for row in folder._rows(split)} for split in ("train", "val", "tune", "test")]
+    assert len(set.union(*splits)) == sum(map(len, splits))
+    assert list(map(len, splits[1:])) == [125, 500, 500]
+
+
+def test_the_teacher_checks_most_on_easy_problems_and_must_try_most_on_hard_ones():
+    rng, checks, tries = random.Random(0), [], []
     for level in (LEVELS[0], LEVELS[-1]):
-        works = [teacher_solution(draw_chain(rng, level, "train"), rng)[0] for _ in range(1000)]
-        checks.append(np.mean(["Wait" in work for work in works]))
-        skips.append(np.mean(["and so on" in work for work in works]))
-    assert checks == pytest.approx([0.65, 0.3], abs=0.05)
-    assert skips == pytest.approx([0.18, 1 - 0.82**5], abs=0.05)
+        thoughts = [teacher_thinking(draw_puzzle(rng, level, "train"), rng)[0] for _ in range(2000)]
+        first_rounds = (text.partition("None fits")[0] for text in thoughts)
+        found = [text.split(" fits.") for text in first_rounds if " fits." in text]
+        checks.append(np.mean([parts[1].startswith("\nWait") for parts in found]))
+        tries.append(np.mean([parts[0].count("we need") for parts in found]))
+    assert checks == pytest.approx([0.75, 0.4], abs=0.04)
+    assert tries == pytest.approx([1.5, 3.5], abs=0.2)
 
 
 def test_the_teachers_replies_are_in_the_products_format():
@@ -52,7 +64,9 @@ def test_the_teachers_replies_are_in_the_products_format():
     for size in [1, 2, 3, 4, 5] * 10:
         prompt, reply = example(encoder, size, rng)
         assert "unknown" not in tokenizer.decode(prompt + reply)
-        assert read_reply(tokenizer.decode(reply[:-1]), size).well_formed
+        written = tokenizer.decode(prompt + reply[:-1]).partition("<|assistant|>")[2]
+        assert all(answer for answer in read_reply(written, size).answers)
+        assert read_reply(written, size).well_formed or size == 1  # some are cut short, to teach forcing
 
 
 def test_statistics_worked_by_hand():
@@ -95,9 +109,10 @@ def test_a_short_study_shortens_the_model_and_goes_on_where_it_stopped(tmp_path,
     assert (base["recipe"], trained["recipe"]) == ("base", "recommended")
     assert float(trained["tokens_per_problem"]) < 0.85 * float(base["tokens_per_problem"])
     run = tmp_path / "runs" / "recommended-seed-0"
-    tokens = [row["train/completion_tokens"] for row in read_metrics(run / "fit")]
-    assert sum(tokens[:-1]) < 25000 <= sum(tokens)
-    assert {path.stem for path in tmp_path.glob("*.png")} == {"tradeoff", "training", "scaling"}
+    rows = read_metrics(run / "fit")
+    tokens = [row.get("train/completion_tokens", 0) + 50 * row.get("val/tokens_per_problem", 0) for row in rows]
+    assert sum(tokens[:-1]) < 25000 + 50 * rows[-2].get("val/tokens_per_problem", 0) and sum(tokens) >= 25000
+    assert {path.stem for path in tmp_path.glob("*.png")} == {"tradeoff", "training", "scaling", "forcing"}
 
     status = run / "fit" / "run.json"  # as if it was killed just after its last checkpoint
     status.write_text(re.sub("true", "false", status.read_text()))

@@ -1,4 +1,4 @@
-# A small model on a CPU: LoRA, small steps and short replies.
+# A small model on a CPU: LoRA, small steps and short replies. Name it after the method, whose steps it shrinks.
 policy:
   lora_rank: 16
   activation_checkpointing: false

@@ -14,7 +14,7 @@ from lit_reason.rl.dot import CutOutliers, KLCov
 from tests.guesser import fit, save_guesser, save_problems
 from tests.tiny import lit_reason, read_metrics
 
-METHODS = ["bcr", "deepcompress", "combined", "grpo", "dapo", "recommended"]
+METHODS = ["bcr", "deepcompress", "combined", "grpo", "dapo", "recommended", "shorter_wins"]
 RIVALS = ["dler", "dot", "on_policy_sft"]
 PROMISED = [
     *(f"train/{name}" for name in ("accuracy", "tokens_per_problem", "completion_tokens", "entropy", "truncated")),
@@ -99,9 +99,11 @@ def test_validate_runs_on_math500(tiny_llama, public_data, tmp_path):
 
 
 def test_method_files_and_hardware_files_set_different_keys():
-    hardware = {key for name, path in recipes().items() if path.parent.name == "hardware" for key in keys(name)}
-    assert "policy.lora_rank" in hardware
-    assert hardware.isdisjoint(key for name in METHODS + RIVALS for key in keys(name))
+    methods = {key for name in METHODS + RIVALS for key in keys(name)}
+    hardware = {(name, key) for name, path in recipes().items() if path.parent.name == "hardware" for key in keys(name)}
+    assert ("lora", "policy.lora_rank") in hardware
+    # A CPU cannot afford the steps that the methods take on a GPU.
+    assert {(name, key) for name, key in hardware if key in methods} == {("cpu", "data.prompts_per_step")}
 
 
 def test_a_baseline_differs_from_its_method_only_in_the_method():

@@ -1,0 +1,62 @@
+import math
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from lit_reason.storage.checkpoint_file import read_checkpoint
+from tests.guesser import fit, save_guesser, save_problems
+from tests.tiny import read_metrics
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def dawdler(tmp_path_factory):
+    """Always right, after any number of musings."""
+    folder = tmp_path_factory.mktemp("dawdler")
+    return save_guesser(folder / "model", ["7"], problems=1), save_problems(folder / "train.jsonl", 8)
+
+
+def recommended(dawdler, output, *flags, **named):
+    sizes = {"budget__tokens": "follow", "budget__eval_tokens": 40, "rollout__group_size": 8}
+    return fit(*dawdler, output, "--config=recommended", *flags, **sizes | named)
+
+
+def test_the_measured_step_is_the_one_that_plain_transformers_finds(dawdler, tmp_path, monkeypatch):
+    from lit_reason.step.learner import Learner
+
+    groups, learn = [], Learner.learn
+    monkeypatch.setattr(Learner, "learn", lambda self, own, *rest: groups.extend(own) or learn(self, own, *rest))
+    monkeypatch.setattr("lit_reason.module.peak_rate", lambda *_: 1e-3)
+    run = recommended(dawdler, tmp_path, trainer__max_steps=1)
+    model, changes = AutoModelForCausalLM.from_pretrained(dawdler[0]), []
+    trained = read_checkpoint(run / "checkpoints/last.ckpt")["state_dict"]
+    model.load_state_dict({name: trained[next(k for k in trained if k.endswith(name))] for name in model.state_dict()})
+    for group, rollout in [(own, each) for own in groups for each in own.rollouts]:
+        if len(rollout.tokens) != group.lengths.mean():  # the others have no advantage
+            tokens = torch.tensor([*group.prompt_tokens, *rollout.tokens])
+            logprobs = (model(tokens[None]).logits[0, :-1] / 0.7).log_softmax(-1).gather(1, tokens[1:, None])
+            new = logprobs[-len(rollout.tokens) :, 0].detach().numpy()
+            changes.append(((new - rollout.logprobs) ** 2 / 2).sum())
+    assert read_metrics(run)[0]["train/step_kl"] == pytest.approx(sum(changes) / len(changes), rel=0.01)
+
+
+def test_it_finds_its_own_rate_and_budget_and_a_resume_keeps_them(dawdler, tmp_path):
+    whole = read_metrics(recommended(dawdler, tmp_path / "whole", trainer__max_steps=5))
+    for steps in (2, 5):
+        parts = read_metrics(recommended(dawdler, tmp_path / "parts", "--ckpt_path=last", trainer__max_steps=steps))
+    for name in ("train/lr", "budget/tokens", "train/tokens_per_problem"):
+        assert [row[name] for row in parts] == pytest.approx([row[name] for row in whole])
+    assert [row["train/lr"] for row in whole[:2]] == pytest.approx([1e-6, 3e-5])
+    assert whole[0]["budget/tokens"] == 40 > whole[1]["budget/tokens"]
+
+
+def test_a_set_rate_wins_and_a_run_that_gains_nothing_stops_and_stays_stopped(dawdler, tmp_path):
+    flags = {"optim__lr": 0, "data__val": dawdler[1], "trainer__val_check_interval": 1, "trainer__max_steps": 9}
+    for _ in range(2):
+        rows = read_metrics(recommended(dawdler, tmp_path, "--ckpt_path=last", **flags))
+        assert [row["step"] for row in rows] == [0, 1, 2]
+    assert rows[-1]["train/lr"] == 0 and math.isnan(rows[-1].get("train/step_kl", math.nan))
+    rows = read_metrics(recommended(dawdler, tmp_path, "--ckpt_path=last", plateau__patience=3, **flags))
+    assert rows[-1]["step"] == 3
