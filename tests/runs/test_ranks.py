@@ -90,6 +90,9 @@ def test_two_ranks_give_one_process_gradients(config, ranks, name):
                 assert distance(gradients, wanted) < (0.05 if "bf16" in name else 1e-4), strategy
         kl = read_metrics(f"{strategy} {name}")[0].get("train/kl", 0)
         assert kl > 1e-5 if "with KL" in name else kl < 1e-9  # only those have a second update in their first step
+        for row, one in zip(read_metrics(f"{strategy} {name}"), read_metrics(f"one {name}"), strict=True):
+            for column in {"train/lr", "train/step_kl", "budget/tokens"} & one.keys():
+                assert row[column] == pytest.approx(one[column], rel=1e-2, abs=1e-8), (strategy, column)
 
 
 def test_weights_reference_and_optimiser_are_sharded(ranks):
