@@ -27,6 +27,9 @@ _LIMITS = ("--budget.eval_tokens", "--budget.force_answer", "--budget.answer_tok
 _SCORES = ("--task.pass_score", "task", "--eval.", *_LIMITS, "--grader.class_path", "grader")
 _VALIDATION = (*_PROMPTS, *_SCORES, "validation problems")
 _BUDGET = (*_PROMPTS, "--data.problems_per_prompt", "training source")
+# Under other values of these, a run that had stopped gaining may gain again.
+_SIGNAL = ("--reviser.", "--filter.", "--reward.", "--advantage.", "--loss.")
+_LEARNING = (*_SIGNAL, "--data.", "--rollout.", "--budget.", "--optim.", "training problems")
 # What a config from before these flags stood for.
 _ADDED = {"--budget.force_answer": False, "--budget.answer_tokens": None, "--prompt.brief_text": ""}
 _ADDED |= dict.fromkeys(("--task.url", "--task.model", "--task.workers", "--optim.target_kl", "--plateau.patience"))
@@ -99,7 +102,9 @@ def outdated_callbacks(
     outdated: tuple[type[Callback], ...] = ()
     if any(cause.startswith(_VALIDATION) for cause in causes):
         log.warning("Earlier validations measured something else, so the objective and best.ckpt start anew.")
-        outdated += (Objective, Checkpointer, Plateau)
+        outdated += (Objective, Checkpointer)
+    if any(cause.startswith(_VALIDATION + _LEARNING) for cause in causes):
+        outdated += (Plateau,)
     budget = config["budget"]
     if any(cause.startswith(_BUDGET) for cause in causes) and (
         budget["tokens"] in ("auto", "follow") or budget["tighten"]

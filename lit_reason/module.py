@@ -366,6 +366,8 @@ class ReasoningModule(LightningModule):
         require(len(optimizers) == 1, "configure_optimizers must give one optimiser: put the groups of weights in it")
         plateau = any(isinstance(each.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau) for each in schedulers)
         require(not plateau, "ReduceLROnPlateau is not supported: use a scheduler that depends on the step alone")
+        if self.optim.adapts and (schedulers or not self._warms_up):
+            log.warning("Your own optimiser or scheduler sets the learning rate, so --optim.target_kl does not.")
         saved, self._resumed, self._trained = self._resumed, {}, True
         self.checkpoint = None
         self.lineage.start_training()

@@ -17,9 +17,7 @@ log = logging.getLogger(__name__)
 
 CALIBRATION_GROUP_SIZE = 2
 _GUARD_DECAY = 0.7  # of the smoothed accuracy
-_HEADROOM = (
-    1.5  # times the longest right rollout: with less, the hardest problems are cut, and the model learns to guess
-)
+_HEADROOM = 1.5  # times the longest right rollout: with less, hard problems are cut, and the model learns to guess
 _SLOWEST_FALL = 0.85  # in a step, since one step's prompts may all be easy
 _FEWEST_RIGHT = 8  # fewer say little about how long a right rollout can be
 _PACE = 0.5  # the share of the way to its target that the budget moves in a step
@@ -33,6 +31,7 @@ class BudgetEnforcer(StepWatcher):
             starts at `eval_tokens`, and then stays well above the longest right rollouts.
         eval_tokens: The limit in evaluation and in calibration. The context window lowers it where it must.
         tighten: Follow the median length down while accuracy is above the starting policy's, and else relax.
+            It takes the place of `follow`.
         calibration_prompts: The prompts, of two rollouts each, on which `auto` and `tighten` measure the start.
         force_answer: Budget forcing: in evaluation and `predict`, a reply that meets the limit is made to answer.
         answer_tokens: The most tokens of one forced answer; null is the task's own, such as 32 for math.
@@ -47,7 +46,8 @@ class BudgetEnforcer(StepWatcher):
         force_answer: bool = False,
         answer_tokens: int | None = None,
     ) -> None:
-        require(tokens in ("auto", "follow") or int(tokens) >= 1, "--budget.tokens must be auto, follow, or 1 or more")
+        known = tokens in ("auto", "follow") if isinstance(tokens, str) else tokens >= 1
+        require(known, "--budget.tokens must be auto, follow, or 1 or more")
         require(eval_tokens >= 1, "--budget.eval_tokens must be 1 or more")
         require(calibration_prompts >= 1, "--budget.calibration_prompts must be 1 or more")
         require(answer_tokens is None or answer_tokens >= 1, "--budget.answer_tokens must be 1 or more")

@@ -33,7 +33,7 @@ class Plateau(Callback):
         return self.flat >= (self.patience or math.inf)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.global_step:
+        if not trainer.ckpt_path and not trainer.global_step:  # a resume at step 0 does not validate again
             self.load_state_dict({})
         elif self.flat >= (self.patience or math.inf):
             self._stop(trainer)

@@ -20,7 +20,7 @@ class Stalled(CleanStop):
 
 class StallGuard(Callback):
     def __init__(self) -> None:
-        self.idle_steps = 0
+        self.idle_steps = self._wrong_steps = 0
         self._reason = ""
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
@@ -29,6 +29,14 @@ class StallGuard(Callback):
         if self.idle_steps:
             self._reason = _why_idle(report)
             log.warning(f"Step {trainer.global_step} had nothing to learn from and was skipped: {self._reason}.")
+            return
+        # A length reward has a gradient even then, so such a run never stalls.
+        self._wrong_steps = self._wrong_steps + 1 if accuracy(report.sampled) == 0 else 0
+        if self._wrong_steps == MAX_IDLE_STEPS:
+            log.warning(
+                f"No answer was right in {MAX_IDLE_STEPS} steps, so accuracy guards nothing and the model may learn to "
+                "give up: use easier problems, or look at --task and --task.pass_score with `lit-reason check`."
+            )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self.idle_steps >= MAX_IDLE_STEPS:

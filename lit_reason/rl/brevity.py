@@ -18,8 +18,9 @@ _MOST = 0.5
 class Brevity(Term):
     """The share of its group's mean length that a rollout saves, times the problem's pass rate.
 
-    Giving up loses the pass rate and gains half of it at most, so it does not pay. The shares shrink when only needed
-    tokens are left, whereas a standardised length would press as hard as ever.
+    Giving up loses the pass rate and gains half of it at most, so at a weight under 2 it pays only where hardly any
+    rollout is right. The shares shrink when only needed tokens are left, whereas a standardised length would press as
+    hard as ever.
 
     Args:
         by_pass_rate: False presses every problem alike.

@@ -4,6 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from lit_reason import ReasoningModule
+from lit_reason.errors import CleanStop
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from tests.guesser import fit, save_guesser, save_problems
 from tests.tiny import read_metrics
@@ -60,3 +62,26 @@ def test_a_set_rate_wins_and_a_run_that_gains_nothing_stops_and_stays_stopped(da
     assert rows[-1]["train/lr"] == 0 and math.isnan(rows[-1].get("train/step_kl", math.nan))
     rows = read_metrics(recommended(dawdler, tmp_path, "--ckpt_path=last", plateau__patience=3, **flags))
     assert rows[-1]["step"] == 3
+    rows = read_metrics(recommended(dawdler, tmp_path, "--ckpt_path=last", rollout__temperature=1, **flags))
+    assert rows[-1]["step"] == 6  # under other settings it starts anew: one validation to beat, and two flat ones
+
+
+def test_a_run_that_is_stopped_in_its_first_step_remembers_its_first_validation(dawdler, tmp_path, monkeypatch):
+    def interrupted(*_):
+        raise CleanStop("interrupted", status=1)
+
+    flags = {"optim__lr": 0, "data__val": dawdler[1], "trainer__val_check_interval": 1, "trainer__max_steps": 9}
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(ReasoningModule, "experience", interrupted)
+        recommended(dawdler, tmp_path, **flags)
+    rows = read_metrics(recommended(dawdler, tmp_path, "--ckpt_path=last", **flags))
+    assert [row["step"] for row in rows] == [0, 1, 2]
+
+
+def test_it_warns_of_no_right_answer_and_of_a_rate_that_it_cannot_set(dawdler, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(ReasoningModule, "configure_optimizers", lambda self: torch.optim.SGD(self.parameters(), 1e-5))
+    unsolved = dawdler[0], save_problems(tmp_path / "train.jsonl", 8, gold="8")
+    rows = read_metrics(recommended(unsolved, tmp_path / "run", trainer__max_steps=11))
+    said = capsys.readouterr().err
+    assert said.count("No answer was right in 10 steps") == said.count("so --optim.target_kl does not") == 1
+    assert {row["train/lr"] for row in rows} == {1e-5}
