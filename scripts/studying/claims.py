@@ -123,6 +123,7 @@ CLAIMS = {
             bound=10,
         ),
         _tokens("recommended_half", "bcr"),
+        _points("recommended_half", "bcr", bound=-_MARGIN),  # or a collapse would count as a saving
     ),
 }
 
