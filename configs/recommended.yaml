@@ -12,6 +12,7 @@ rollout:
   temperature: 0.7
 reward:
   format_weight: 0
+  alpha: 0 # or a run that began as shorter_wins would keep its length reward beside this one
   terms:
     - class_path: lit_reason.rl.brevity.Brevity
       init_args:

@@ -97,7 +97,7 @@ class OptimSettings:
         weight_decay: AdamW's decay.
         max_grad_norm: Gradients are clipped to this norm.
         prompts_per_update: Split a step into updates of at most this many prompts; null makes one update.
-        micro_batch_tokens: Tokens in one forward pass. It changes memory, not results. A longer rollout goes alone.
+        micro_batch_tokens: Tokens in one forward pass. It changes memory, not gradients. A longer rollout goes alone.
         eight_bit: Keep AdamW's state in 8 bits.
         target_kl: Where `lr` is null, raise the rate until a step moves the policy by this many nats a rollout. It
             takes the place of the warm-up.

@@ -38,8 +38,8 @@ class Plateau(Callback):
         elif self.flat >= (self.patience or math.inf):
             self._stop(trainer)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == TrainerFn.FITTING:
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.state.fn == TrainerFn.FITTING and not pl_module.step_size.is_growing(trainer.global_step):
             accuracy, tokens = (trainer.callback_metrics[f"val/{n}"].item() for n in ("accuracy", "tokens_per_problem"))
             if self.reached(accuracy, tokens):
                 self._stop(trainer)

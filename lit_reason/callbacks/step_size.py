@@ -24,6 +24,10 @@ class StepSize(Callback):
         wanted = math.sqrt(target * self.state["squared_rate"] / self.state["kl"]) if self.state["kl"] else math.inf
         return max(least, min(wanted, _MOST_GROWTH * self.state["rate"]))
 
+    def is_growing(self, step: int) -> bool:
+        """The first steps are too small to gain anything."""
+        return bool(self.state) and step <= _FULL_STEPS
+
     def update(self, rate: float, kl: float) -> None:
         sums = {name: _MEMORY * self.state.get(name, 0) + new for name, new in (("squared_rate", rate**2), ("kl", kl))}
         self.state = sums | {"rate": rate}

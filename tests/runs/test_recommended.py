@@ -54,6 +54,11 @@ def test_it_finds_its_own_rate_and_budget_and_a_resume_keeps_them(dawdler, tmp_p
     assert whole[0]["budget/tokens"] == 40 > whole[1]["budget/tokens"]
 
 
+def test_the_steps_that_find_the_rate_are_no_plateau(dawdler, tmp_path):
+    flags = {"data__val": dawdler[1], "trainer__val_check_interval": 1, "trainer__max_steps": 5}
+    assert read_metrics(recommended(dawdler, tmp_path, **flags))[-1]["step"] == 5
+
+
 def test_a_set_rate_wins_and_a_run_that_gains_nothing_stops_and_stays_stopped(dawdler, tmp_path):
     flags = {"optim__lr": 0, "data__val": dawdler[1], "trainer__val_check_interval": 1, "trainer__max_steps": 9}
     for _ in range(2):
