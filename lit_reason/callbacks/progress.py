@@ -37,6 +37,11 @@ class Progress:
             print(f"{self.name} {self.done}/{self.bar.total}: {figures}", file=sys.stderr, flush=True)
             self._drawn = time.monotonic()
 
+    def skip(self) -> None:
+        """Count one that has nothing to report."""
+        self.done += 1
+        self.bar.update()
+
 
 class StageBar(Callback):
     def __init__(self) -> None:
@@ -60,6 +65,9 @@ class StageBar(Callback):
         self._totals = np.zeros(4)  # right answers, scored rows, tokens and rows
 
     def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        # Saved prompts give no rows, and the figures of an evaluation that was given up would pass for its result.
+        if not outputs["rows"] or pl_module.evaluator.given_up:
+            return self._open[-1].skip()
         self._totals += sum(np.array([row.correct, row.scored, row.tokens, 1]) for row in outputs["rows"])
         with np.errstate(invalid="ignore"):
             self._open[-1].advance(_figures(*self._totals[::2] / self._totals[1::2]))

@@ -13,6 +13,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 
 from lit_reason.analysis.baselines import conclude_baselines
 from lit_reason.analysis.forecast import Plan, Prices
+from lit_reason.analysis.wording import counted
 from lit_reason.cli.trainer import ReasoningCLI
 from lit_reason.data.grouping import evaluation_prompts
 from lit_reason.errors import UserError, require
@@ -81,18 +82,20 @@ class BaselinesCLI(ReasoningCLI):
         self.measure(BASE)
         return Ranks.on_first(lambda: (read_evaluation(self.model.run.path), self._replay().seconds()))
 
-    def measure_alternatives(self, base: Evaluation) -> list[str]:
+    def measure_alternatives(self, base: Evaluation, limited_by: str = "--baselines.allowance") -> list[str]:
         """Gives a note for each alternative that gets no row, and one on the cost."""
         module, notes = self.model, list[str]()
         spent = once = sum(rollout_lengths(base))
-        most = f"{self.settings.allowance:g} times those of one `validate`"
+        most = f"{round(self.settings.allowance, 2):g} times those of one `validate`"
         for each in alternatives(self.settings, base):
             if not (reason := self._obstacle(each)):
                 allowance = allowance_for(each, base, self.settings.allowance * once - spent, self._endings())
                 self.measure(each, allowance)
                 spent += allowance.spent(module.evaluator.tokens)
                 if module.evaluator.given_up:
-                    reason = f"it could take the sampled tokens past {most}, so raise --baselines.allowance"
+                    begun = len(module.evaluator.tokens)
+                    trial = f", to judge by {counted(begun, 'problem')}" * bool(begun)
+                    reason = f"it could take the sampled tokens past {most}{trial}, so raise {limited_by}"
             notes += [f"No row for {each.name}: {one_line(reason)}."] if reason else []
         multiple = f"{spent / max(once, 1):.1f} times those of one `validate`"
         return [*notes, f"Sampled about {spent:,.0f} tokens in all, {multiple}."]

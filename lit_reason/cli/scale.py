@@ -72,6 +72,8 @@ class ScaleCLI(ReasoningCLI):
         super().parse_arguments(parser, [*args, f"--ckpt_path={first}"] if first and not flags.ckpt_path else args)
         self.models = self.models or [_Model(self.config.policy.as_dict(), self.checkpoint)]
         self.config.policy.name = self.config.policy.name or self.models[0].policy["name"]
+        if self.config.scale.margin is None:  # stored as a number, so that a folder from before --margin goes on
+            self.config.scale.margin = self.config.margin
         self._unchecked = [model.policy["name"] for model in self.models] if listed else []
 
     def check_sampler(self, sampler: Sampler) -> None:
@@ -126,8 +128,7 @@ def run(argv: list[str]) -> None:
         for number, model in enumerate(cli.models, 1):
             cli.measure(model, folder.path / "scale", number)
         if writes:
-            margin = cli.config.margin if cli.config.scale.margin is None else cli.config.scale.margin
-            conclusion = conclude_scaling(folder.path, margin)
+            conclusion = conclude_scaling(folder.path, cli.config.scale.margin)
             folder.mark(cli.command, finished=True)
             print(f"{conclusion}\n\n{printable(f'Saved in {folder.path}')}")
             log_scaling(loggers, folder)

@@ -74,6 +74,7 @@ def alternatives(settings: BaselineSettings, base: Evaluation) -> Iterator[Alter
 
     if not own.brief:
         yield Alternative("brief", {"brief": True})
+    yield asking("brief_sentence", _ONE_SENTENCE)
     yield from (asking(f"brief_{_tag(text)}", text) for text in dict.fromkeys(settings.prompts or ()))
     limits = forcing_limits(rollout_lengths(base)) if settings.limits is None else sorted(set(settings.limits))
     forced = [Alternative(f"forced_{limit}", limit=limit) for limit in limits]
@@ -83,7 +84,6 @@ def alternatives(settings: BaselineSettings, base: Evaluation) -> Iterator[Alter
     for size in sorted(set(settings.problems_per_prompt) - {own.problems_per_prompt}):
         yield Alternative(f"packed_{size}", problems_per_prompt=size)
     yield from forced[3:]
-    yield asking("brief_sentence", _ONE_SENTENCE)
 
 
 def forcing_limits(lengths: Sequence[float]) -> list[int]:

@@ -107,16 +107,19 @@ def test_the_first_problems_of_a_row_show_whether_it_fits(flags, tmp_path, capsy
     assert ("brief" in read_table(tmp_path / "free")) == has_row
     assert sum("Be brief" in prompt for prompt, _ in Thinker.sampled) == (40 if has_row else 4)
     spent = sum(length for _, length in Thinker.sampled)
-    assert spent <= allowance * 40 * 199 and f"Sampled about {spent:,} tokens" in capsys.readouterr().out
+    printed, progress = capsys.readouterr()
+    assert spent <= allowance * 40 * 199 and f"Sampled about {spent:,} tokens" in printed
+    assert progress.count("evaluation 1/1") == len(read_table(tmp_path / "free"))  # no figures without a row
     if not has_row:
+        assert "to judge by 4 problems, so raise --baselines.allowance" in printed
         assert "lacks brief:" in read_runs([tmp_path / "free"])[0].notes[0]
 
 
-def test_dear_endings_leave_room_for_three_limits_and_both_packings(flags, tmp_path, monkeypatch):
+def test_dear_endings_leave_room_for_both_prompts_and_three_limits(flags, tmp_path, monkeypatch):
     monkeypatch.setattr(thinker, "reply_to", lambda _: "x" * 999)
     flags |= {"task": "math", "budget__eval_tokens": 100, "prompt__thinking": False}
     lit_reason("baselines", **flags, output="free")
-    assert " ".join(read_table(tmp_path / "free")) == "base brief forced_12 forced_25 forced_50 packed_2 packed_4"
+    assert " ".join(read_table(tmp_path / "free")) == "base brief brief_sentence forced_12 forced_25 forced_50"
     assert sum(length for _, length in Thinker.sampled) <= 4 * 40 * 100
 
 

@@ -2,6 +2,7 @@ import csv
 
 import pytest
 
+from lit_reason.cli.scale import ScaleCLI
 from lit_reason.cli.trainer import ReasoningCLI
 from lit_reason.data import datamodule
 from lit_reason.data.sources import ProblemSet
@@ -46,6 +47,12 @@ def test_an_interrupted_curve_goes_on_and_ends_in_a_recommendation(tiny_llama, s
     assert read_curve(tmp_path / "curve") == [(1, 110, 1, 110), (1, 200, 1, 110), (2, 110, 0.5, 55), (2, 200, 1, 80)]
     assert f"Recommendation: {tiny_llama} at N = 2 with a budget of 200." in capsys.readouterr().out
     assert (tmp_path / "curve" / "scale.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_margin_is_stored_as_a_number_so_that_an_older_folder_goes_on(tiny_llama, sums):
+    flags = ["scale", *sum_flags(tiny_llama, sums), f"--data.val={sums}"]
+    margins = [ScaleCLI([*flags, *more], "validate").config.scale.margin for more in ([], ["--margin=0.1"])]
+    assert margins == [0.02, 0.1]
 
 
 @pytest.mark.slow
