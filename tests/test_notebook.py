@@ -11,7 +11,8 @@ from tests.guesser import save_chain
 from tests.tiny import CHAT_TEMPLATE
 
 ROOT = Path(__file__).parents[1]
-TOY = ["--trainer.max_steps=3", "--budget.tokens=32", "--budget.eval_tokens=32", "--optim.lr=0.02"]
+# The toy learns each country apart, so a step must meet nearly all ten.
+TOY = ["--trainer.max_steps=6", "--data.prompts_per_step=32", "--budget.eval_tokens=32", "--baselines.allowance=1"]
 
 
 def read_notebook():
