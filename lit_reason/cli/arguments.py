@@ -23,6 +23,11 @@ def recipes() -> dict[str, Path]:
 
 def prepare(argv: list[str]) -> list[str]:
     """Write every flag as `--name=value`, with config files first, so that a flag wins wherever it stands."""
+    configs, flags = configs_and_flags(argv)
+    return [*(f"--config={layer}" for layer in configs), *flags]
+
+
+def configs_and_flags(argv: list[str]) -> tuple[list[Path | str], list[str]]:
     flags: list[str] = []
     for word in argv:
         if flags and flags[-1].startswith("-") and "=" not in flags[-1] and not re.match(r"--|-[a-z]$", word):
@@ -30,8 +35,8 @@ def prepare(argv: list[str]) -> list[str]:
         else:
             flags.append(word)
     names = [value for name, equals, value in (flag.partition("=") for flag in flags) if name + equals in _CONFIG]
-    configs = [f"--config={layer}" for name in names for layer in layers(_find_config(name, Path()))]
-    return [*configs, *(_rewrite(flag) for flag in flags if not flag.startswith(_CONFIG))]
+    configs = [layer for name in names for layer in layers(_find_config(name, Path()))]
+    return configs, [_rewrite(flag) for flag in flags if not flag.startswith(_CONFIG)]
 
 
 def _rewrite(flag: str) -> str:

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from lit_reason.compression import outlook
 from lit_reason.compression.clock import Clock, Costs, Deadline, seconds_of
 from lit_reason.compression.conclusion import CompressResult, conclude, finished_result
 from lit_reason.compression.folder import Folder, State, open_folder
-from lit_reason.compression.rival import choose_rival
+from lit_reason.compression.rival import cheapest_share, choose_rival
 from lit_reason.compression.sets import Sets, count, lowest
 from lit_reason.compression.sizes import Size, shortfall
 from lit_reason.data.datamodule import Source
@@ -36,7 +37,7 @@ from lit_reason.errors import UserError, require
 from lit_reason.preflight import findings, fitting
 from lit_reason.preflight.alternatives import BASE, Alternative, alternatives
 from lit_reason.ranks import Ranks
-from lit_reason.step.fingerprints import of_problems
+from lit_reason.step.fingerprints import of_checkpoint, of_problems
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.evaluation import read_evaluation
 from lit_reason.storage.files import replace_file
@@ -169,8 +170,9 @@ class Job:
             self._save()
             outlook.require_some_solved(base)
             affordable = 1 + _FREE_SHARE * self.clock.limit / max(sampling, 1e-3)
+            limited_by = "--time_limit" if affordable < cli.settings.allowance else "--baselines.allowance"
             cli.settings.allowance = Ranks().gather(min(cli.settings.allowance, affordable))[0]
-            log.info("\n".join(cli.measure_alternatives(base)))
+            log.info("\n".join(cli.measure_alternatives(base, limited_by)))
         self._write(lambda: cli.conclude(sampling))
         self.state.seconds = {"validation": sampling, "loading": loading}
         self._save(cli.model.ranks)
@@ -186,15 +188,20 @@ class Job:
 
     def _plan(self) -> tuple[int, Costs, float]:
         """Says what the rest will cost. Gives the replies to judge on, the costs, and the starting model's tokens."""
-        self.folder.clear_from("judging" if self.folder.fit.checkpoint("last").is_file() else "fit")
+        done = self._steps_done()
+        self.folder.clear_from("fit" if done is None else "judging")
         self.state.judged_replies, whole = None, self.split.judging_size
         costs = self._costs()
         share = (_JUDGING_SHARE * self.clock.left - costs.closing) / max(costs.after_training() - costs.closing, 1e-3)
         self.state.judged_replies = max(int(min(share, 1) * whole.replies), min(whole.problems, 32))
         costs, free, trainer = self._costs(), read_baselines(self.folder.free), self.first.trainer
-        lines, training = outlook.cost_lines(free, self.first.plan(), costs.validation, self.first.prices())
-        interval = self.first.config.trainer.val_check_interval or trainer.max_steps
-        validations = costs.validation * math.ceil(trainer.max_steps / interval)
+        costs, steps = replace(costs, rival=cheapest_share(free, self.margin)), trainer.max_steps - (done or 0)
+        plan, config = replace(self.first.plan(), steps=steps), self.first.config
+        lines, training = outlook.cost_lines(free, plan, costs.validation, self.first.prices())
+        interval = int(config.trainer.val_check_interval or trainer.max_steps)
+        if config.plateau.patience and config.plateau.patience * interval < steps:
+            lines.append(outlook.plateau_line(config.plateau.patience, interval))
+        validations = costs.validation * math.ceil(steps / interval)
         lines.append(outlook.time_line(validations, costs.after_training(), self.clock.left))
         if self._judged() != whole:
             lacking = shortfall(self._judged(), self.margin) or ""
@@ -203,13 +210,24 @@ class Job:
         self.clock.announce("[3/5] Training", training + validations + costs.after_training())
         return self.state.judged_replies, costs, headline(free["base"])["tokens_per_problem"]
 
+    def _steps_done(self) -> int | None:
+        """None if no checkpoint was saved. `fit` holds out fewer problems, so it must not have gone on in our place."""
+        if not (last := self.folder.fit.checkpoint("last")).is_file():
+            return None
+        stored, key = read_checkpoint(last), "training problems"
+        require(
+            stored["made_by"].get(key) == self.state.made_by[key],
+            f"another command has trained {last} on, perhaps on the judging problems: choose another --output",
+        )
+        return int(stored["global_step"])
+
     def _train(self) -> None:
         self.state.judged_replies, costs, tokens = Ranks.on_first(self._plan)
         cli = self.first.next_stage("fit", self.folder.fit.path, "--ckpt_path=last")
         trainer: Any = cli.trainer
         trainer.callbacks.insert(0, deadline := Deadline(self.clock, costs, tokens))
         for checkpointer in (each for each in trainer.callbacks if isinstance(each, Checkpointer)):
-            checkpointer.how_to_go_on = "The same command goes on from there."
+            checkpointer.how_to_go_on = "If the command ends here, run it again to go on."
 
         def open_fit() -> None:
             cli.open_run_folder()
@@ -221,16 +239,23 @@ class Job:
         try:
             self._write(open_fit)
             cli.run_stage()
-            why = ", to leave time to judge" * deadline.reached
+            flat = cli.model.plateau.flat >= (cli.model.plateau.patience or math.inf)
+            why = ", as it had stopped gaining" if flat else ", to leave time to judge" * deadline.reached
         except Stalled as stop:  # what it has learned so far is still judged
             why = f", because {stop}"
         finally:
             cli.run.release()
         self._write(lambda: cli.run.mark("fit", finished=True))
         self.state.training_ended = f"Training ended after {counted(trainer.global_step, 'step')}{why}."
+        self.state.chosen = Ranks.on_first(lambda: of_checkpoint(self.folder.checkpoint))
         self._save(cli.model.ranks)
 
     def _rival(self) -> Alternative | None:
+        require(
+            of_checkpoint(self.folder.checkpoint) == self.state.chosen,
+            f"the checkpoint that training chose in {self.folder.checkpoint.parent} has been changed or removed, so "
+            "the verdict would not be about the exported model: put it back, or choose another --output",
+        )
         free, step = read_baselines(self.folder.free), read_checkpoint(self.folder.checkpoint)["global_step"]
         tokens = read_metrics(self.folder.fit.path).get("val/tokens_per_problem", {}).get(step, math.inf)
         name = choose_rival(free, tokens, self.margin)

@@ -24,6 +24,8 @@ from lit_reason.tasks import Task
 from lit_reason.tasks.choosing import TaskSettings, make_task, stored_settings
 
 _RECIPES_OWN = {"policy": ("name",), "data": ("train", "val", "test")}
+_OF_A_METHOD = {"reward", "advantage", "loss"}  # a recipe that sets one of these is a method
+_STEPS_BETWEEN_CANDIDATES = 8  # the papers' recipes validate only at the end, which would leave nothing to choose
 
 
 @dataclass
@@ -55,17 +57,25 @@ class StageCLI(BaselinesCLI):
         return StageCLI(self.request, self.recipes, self, command, f"--output={output}", samples, *flags)
 
     def prepare_arguments(self, flags: list[str]) -> list[str]:
-        """Weakest first: `recommended` without its model and data, the hardware, the user's configs, their flags."""
-        shipped, own = arguments.recipes(), arguments.prepare(flags)
-        recommended = arguments.layers(shipped["recommended"])
-        defaults: dict[str, Any] = {"checkpoint": {"best": "tokens"}}
-        defaults |= {"trainer": {"devices": 1}} if self.request.from_python else {}
+        """Weakest first: `recommended` without its model and data, the hardware, the user's configs, their flags.
+
+        Another method's recipe takes the place of `recommended`, as a mix of the two would be neither.
+        """
+        shipped, (configs, own) = arguments.recipes(), arguments.configs_and_flags(flags)
+        # A recipe is known by its content, since it may be named, extended, or given by a path.
+        known = {name: _read(arguments.layers(path)[-1]) for name, path in shipped.items()}
+        named = [name for config in map(_read, configs) for name in known if known[name] == config]
+        self.named_recipes = [name for name in RECIPES if name in named]
+        self.methods = [name for name in named if name != "recommended" and _OF_A_METHOD & known[name].keys()]
+        trainer = {"val_check_interval": _STEPS_BETWEEN_CANDIDATES}
+        trainer |= {"devices": 1} if self.request.from_python else {}
+        defaults: dict[str, Any] = {"checkpoint": {"best": "tokens"}, "trainer": trainer}
         defaults |= {"task": stored_settings(self.request.task)} if self.request.task else {}
         hardware = [layer for name in self.recipes for layer in arguments.layers(shipped[name])]
-        below = [*map(_without_model_and_data, recommended), yaml.safe_dump(defaults), *hardware]
-        self.named_recipes = [name for name in RECIPES if f"--config={arguments.layers(shipped[name])[-1]}" in own]
-        repeated = [f"--config={layer}" for layer in recommended]
-        return [*(f"--config={layer}" for layer in below), *(flag for flag in own if flag not in repeated)]
+        method = [] if self.methods else arguments.layers(shipped["recommended"])
+        layers = [yaml.safe_dump(defaults), *map(_without_model_and_data, method), *hardware]
+        layers += [layer for layer in configs if _read(layer) != known["recommended"]]
+        return [*(f"--config={layer}" for layer in layers), *own]
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
@@ -137,7 +147,7 @@ class StageCLI(BaselinesCLI):
 
 
 def first_stage(request: Request) -> tuple[StageCLI, str]:
-    """It has read the data and checked the flags, and loads no weights. The text says which hardware it picked."""
+    """It has read the data and checked the flags, and loads no weights. The text names its recipes."""
     first = StageCLI(request, ("lora",) if torch.cuda.is_available() else ("cpu",), None)
     require(
         first.world_size == 1 or not request.from_python,
@@ -161,11 +171,25 @@ def first_stage(request: Request) -> tuple[StageCLI, str]:
     except UserError:
         chosen, reason = first, "your flags rule out the leaner recipes"
     names = " ".join(f"--config {name}" for name in dict.fromkeys([*chosen.recipes, *first.named_recipes]))
-    return chosen, f"Hardware: {names}, because {reason}."
+    method = (
+        f"{' and '.join(dict.fromkeys(first.methods))}, in place of recommended" if first.methods else "recommended"
+    )
+    lines = [f"Method: {method}.", f"Hardware: {names}, because {reason}."]
+    if "qlora" in chosen.recipes:
+        run = chosen.planned_run()
+        lines.append(
+            f"That changes the model to 4-bit weights, and allows for training on replies of "
+            f"{run.trained_length - run.prompt_tokens:,} tokens. With a lower --budget.tokens, lora alone may fit."
+        )
+    return chosen, "\n".join(lines)
+
+
+def _read(layer: Path | str) -> Any:
+    return yaml.safe_load(layer if isinstance(layer, str) else layer.read_bytes())
 
 
 def _without_model_and_data(layer: Path | str) -> str:
-    config = yaml.safe_load(layer if isinstance(layer, str) else layer.read_bytes())
+    config = _read(layer)
     for group, names in _RECIPES_OWN.items():
         config[group] = {name: value for name, value in config.get(group, {}).items() if name not in names}
     return yaml.safe_dump({key: value for key, value in config.items() if value != {}}, sort_keys=False)

@@ -54,10 +54,11 @@ class Costs:
     judging: float  # one model on the judging set
     test: float  # one model on --data.test
     closing: float  # loading models, the report and the export
+    rival: float = 0.0  # the share of the starting model's tokens that the cheapest free rival takes
 
     def after_training(self, shrunk: float = 1.0) -> float:
-        """The trained model and its free rival take the share `shrunk` of the starting model's tokens."""
-        return self.judging * (1 + 2 * shrunk) + self.test * (1 + shrunk) + self.closing
+        """The trained model takes the share `shrunk` of the starting model's tokens, and its rival no less."""
+        return self.judging * (1 + shrunk + max(shrunk, self.rival)) + self.test * (1 + shrunk) + self.closing
 
 
 class Deadline(Callback):

@@ -4,15 +4,14 @@ import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lit_reason.analysis.baselines import flags_of
 from lit_reason.analysis.comparison import Comparison, compare, comparison_json, comparison_tables, describe_pairs
-from lit_reason.analysis.frontier import Point, points_table, shared_points
+from lit_reason.analysis.frontier import points_table, shared_points
 from lit_reason.analysis.report import PAGE, Sections, write_report
 from lit_reason.analysis.runs import Run, read_baselines, read_metrics
 from lit_reason.analysis.verdict import Outcome
-from lit_reason.analysis.wording import Table, counted, points, relative, strict_json
+from lit_reason.analysis.wording import Table, strict_json
 from lit_reason.compression.folder import Folder
-from lit_reason.compression.rival import DOES_AS_WELL, standing_against
+from lit_reason.compression.rival import DOES_AS_WELL, against_rival, standing_against, why_no_rival
 from lit_reason.errors import UserError
 from lit_reason.export.exporter import export_model
 from lit_reason.export.trained import read_trained
@@ -57,17 +56,16 @@ def conclude(folder: Folder, margin: float, rival: str | None, notes: list[str],
     found = shared_points(untrained, {"trained": result.tuned})
     result = replace(result, standing=standing_against(*found[1:])) if rival else result
     tried = read_baselines(folder.free)
+    choosing = shared_points(tried, {})
+    free = against_rival(found[0], found[1], found[2], margin) if rival else why_no_rival(*choosing)
     # A missing alternative flatters training.
     begun = [each.name for each in evaluation_folders(folder.free, ["baselines/*"]) if each.name not in tried]
-    free = _against_free(
-        result, found
-    ) + f" Left out to save time (see --baselines.allowance): {', '.join(begun)}." * bool(begun)
+    free += f" Left out under --baselines.allowance or --time_limit: {', '.join(begun)}." * bool(begun)
     first = [free] if result.standing and result.standing.standing in DOES_AS_WELL else []
     second = _second_set(test) if test else []
 
-    choosing = shared_points(tried, {})
     sections: Sections = {"Training": list(notes)} | ({"The second set": second} if second else {})
-    where = "Only the strongest rival is put on the judging set. These are the results on the choosing set:"
+    where = "At most one of them is put on the judging set. These are the results on the choosing set:"
     sections["The free alternatives"] = [free, where, points_table(choosing, choosing[0])]
     runs = [
         Run(_START, {_START: result.base}, {}, [], [], first),
@@ -95,24 +93,6 @@ def _compare(folder: Path, margin: float) -> Comparison:
 def _tables(result: Comparison) -> list[Table]:
     (_, *rows), *others = comparison_tables(result)
     return [[["", _START, _TRAINED, "change"], *rows], *others]
-
-
-def _against_free(result: Comparison, found: list[Point]) -> str:
-    if not (standing := result.standing):
-        return "No free alternative that was tried saves any tokens."
-    base, rival, _ = found
-    name = f"{rival.name} ({flags_of(rival, base)})"
-    figures = f"accuracy {points(standing.accuracy_change)}, tokens {relative(standing.token_ratio)}"
-    if standing.standing not in DOES_AS_WELL:
-        better = "is more accurate than" if standing.standing == "ahead" else "spends fewer tokens than"
-        return f"The trained model {better} the best free alternative, {name}: {figures}."
-    own = compare(result.base, rival.evaluation, result.margin).verdict
-    return (
-        f"A free alternative does as well as training, as far as {counted(standing.problems, 'problem')} can tell: "
-        f"{name}. The trained model against it: {figures}. The alternative against the starting model: accuracy "
-        f"{points(own.accuracy_change)}, tokens {relative(own.token_ratio)}, a saving that is "
-        f"{'shown' if own.outcome is Outcome.SHOWN else 'not shown'}."
-    )
 
 
 def _second_set(test: Comparison) -> list[str | Table]:

@@ -43,6 +43,7 @@ class State:
     seconds: dict[str, float] = field(default_factory=dict)  # measured with the free alternatives
     judged_replies: int | None = None  # fixed before the judging set is first used
     training_ended: str | None = None  # how, in a sentence
+    chosen: dict[str, str] | None = None  # the fingerprint of the checkpoint that training ended with
     summary: str | None = None
 
     def differences(self, other: "State") -> str:

@@ -68,13 +68,17 @@ def cost_lines(
     cost, payback = list(forecast_lines(expected, plan, (base.name, base.tokens.value), prices))[-2:]
     return [
         *lines,
-        f"The most that training should cost: {cost}",
+        f"The cost if training takes every step: {cost}",
         *[payback] * bool(prices),
     ], 3600 * expected.training_hours
 
 
+def plateau_line(patience: int, interval: int) -> str:
+    return f"It may cost far less, as training ends after {counted(patience * interval, 'step')} with no gain."
+
+
 def time_line(validations: float, after: float, left: float) -> str:
-    line = f"Validations add about {duration(validations)}, and judging and exporting about {duration(after)}."
+    line = f"Validations take up to {duration(validations)}, and judging and exporting about {duration(after)}."
     if left <= after:
         return f"{line} That is more than --time_limit leaves, so only one step is trained."
     return line + f" --time_limit leaves about {duration(left - after)} for training." * (left < np.inf)

@@ -97,6 +97,12 @@ class SplitDataModule(ProblemDataModule):
     def evaluate_on(self, sets: Sets, samples: int) -> None:
         self.eval_sets, self.protocol.samples = sets, samples
 
+    def check_packing(self, size: int) -> None:
+        """A packing that wins on the choosing set is put on the judging set, and must not fail there."""
+        for sets in (self.split.choosing, self.split.judging) if size > 1 else ():
+            for name, problems in sets.items():
+                require_packable(problems, name)
+
     def keep_split(self, stored: Holdout | None) -> None:
         """A folder is taken up again only with the same problems, so its checkpoints have this split."""
 

@@ -58,6 +58,8 @@ def memory_finding(run: Run, device: str) -> Finding:
     lines = [table(rows), ""]
     if run.budget.tokens == "auto" and run.budget.needs_calibration:
         lines.append("The budget is not calibrated, so the evaluation limit stands in for it: set --budget.tokens.")
+    if run.budget.tokens == "follow":
+        lines.append("A budget that follows starts at the evaluation limit, so a rollout is taken to be that long.")
     if found.blocks is None:
         lines.append("The sampler's own memory is not counted.")
     title = f"Memory on each {device} in {'bf16' if hardware.dtype == torch.bfloat16 else 'float32'}, estimated"

@@ -1,5 +1,6 @@
 """What `compress` decides without a model: sizes, sets, hardware, time, and whose a folder is."""
 
+import json
 import math
 from contextlib import ExitStack
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from lit_reason.analysis.intervals import Bootstrap
+from lit_reason.cli.arguments import recipes
 from lit_reason.cli.stages import Request, first_stage
 from lit_reason.compression.clock import seconds_of
 from lit_reason.compression.folder import State, open_folder
@@ -91,8 +93,8 @@ def test_only_data_that_cannot_be_split_is_refused():
     ],
 )
 def test_the_mildest_hardware_recipe_that_fits_is_picked(gpus, named, fitting, picked):
-    recipes, _ = pick_recipes(gpus, named, lambda recipes: None if " ".join(recipes) in fitting else "too large")
-    assert " ".join(recipes) == picked
+    found, _ = pick_recipes(gpus, named, lambda names: None if " ".join(names) in fitting else "too large")
+    assert " ".join(found) == picked
 
 
 def test_a_time_limit_needs_its_unit():
@@ -135,10 +137,48 @@ def test_the_order_of_settings_and_no_model_or_data_by_default(tiny_llama, tmp_p
         f"--policy.name={tiny_llama}",
         f"--data.train={save_problems(tmp_path / 'a.jsonl', 9)}",
     ]
-    first, hardware = first_stage(Request([*flags, "--margin=0.4", "--trainer.accelerator=cpu"]))
+    twice = ["--output=one", "--output", str(tmp_path / "other")]
+    first, hardware = first_stage(Request([*flags, *twice, "--margin=0.4", "--trainer.accelerator=cpu"]))
+    assert first.config.output == str(tmp_path / "other")
+    assert (first.config.budget.tokens, first.config.rollout.temperature) == (8, 0.7)
     assert (first.config.budget.eval_tokens, first.config.policy.lora_rank) == (512, 2)
     assert first.config_init.objective.margin == 0.4
-    assert "--config cpu" in hardware
+    assert hardware.startswith("Method: recommended.\nHardware: --config cpu")
     for forgotten, message in [(flags[1], "no model was named"), (flags[2], "nothing to train on")]:
         with pytest.raises(UserError, match=message):
             first_stage(Request([flag for flag in flags if flag != forgotten]))
+
+
+@pytest.fixture
+def flags(tiny_llama, tmp_path):
+    data = save_problems(tmp_path / "sums.jsonl", 30)
+    return [f"--policy.name={tiny_llama}", f"--data.train={data}", "--trainer.accelerator=cpu"]
+
+
+@pytest.mark.parametrize("names", [["bcr"], ["recommended", "copy.yaml"]])
+def test_a_named_method_takes_the_place_of_recommended(flags, tmp_path, monkeypatch, names):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "copy.yaml").write_bytes(recipes()["bcr"].read_bytes())
+    first, text = first_stage(Request([*(f"--config={name}" for name in names), *flags, "--budget.tokens=8"]))
+    config = first.config
+    assert text.startswith("Method: bcr, in place of recommended.")
+    assert (config.data.problems_per_prompt, config.rollout.temperature) == (3, 1)
+    assert not (config.optim.target_kl or config.plateau.patience or config.reward.init_args.terms)
+    assert (config.checkpoint.best, config.trainer.val_check_interval) == ("tokens", 8)
+
+
+def test_a_pick_of_4_bit_weights_says_which_length_forced_it(flags, monkeypatch):
+    monkeypatch.setattr("lit_reason.cli.stages.pick_recipes", lambda *_: (("qlora",), "it is so"))
+    first, text = first_stage(Request([*flags, "--budget.eval_tokens=40"]))
+    assert first.config.policy.nf4 and "4-bit weights, and allows for training on replies of 40 tokens" in text
+
+
+def test_packing_is_not_tried_if_the_judging_set_cannot_be_packed(flags, tmp_path):
+    def chat(n):
+        return [{"role": "system", "content": f"You are {n}."}, {"role": "user", "content": f"What is {n} + 7?"}]
+
+    (tmp_path / "sums.jsonl").write_text("\n".join(json.dumps({"prompt": chat(n), "answer": "7"}) for n in range(9)))
+    data = first_stage(Request(flags))[0].datamodule
+    assert count(data.eval_sets) == 1  # which packs with itself
+    with pytest.raises(UserError, match="cannot share a prompt"):
+        data.check_packing(2)

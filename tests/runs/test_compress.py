@@ -2,14 +2,17 @@
 
 import json
 import os
+import shutil
 import signal
 
 import pytest
+import torch
 from lightning.pytorch import Callback
 
 from lit_reason import compress
 from lit_reason.errors import UserError
 from lit_reason.sampling.builtin import BuiltinSampler
+from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.evaluation import read_evaluation
 from lit_reason.tasks import MathTask
 from tests.guesser import save_chain, save_problems
@@ -67,7 +70,14 @@ def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path
     with pytest.raises(SystemExit, match="143"):
         lit_reason("compress", *flags)
     assert not (out / "verdict.json").exists()
+    assert "nothing sampled" not in capsys.readouterr().err
     Interrupt.armed = False
+    saved = (last := out / "fit/checkpoints/last.ckpt").rename(tmp_path / "saved.ckpt")
+    torch.save(read_checkpoint(saved) | {"made_by": {"training problems": "those of `fit`"}}, last)
+    with pytest.raises(SystemExit, match="2"):
+        lit_reason("compress", *flags)
+    assert "perhaps on the judging problems" in capsys.readouterr().err
+    saved.replace(last)
     lit_reason("compress", *flags)
     summary, progress = capsys.readouterr()
 
@@ -80,7 +90,7 @@ def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path
     assert verdict["free_alternative"]["standing"] == "cheaper"
     assert "The second set" in (out / "report/report.html").read_text()
     assert "no part in training" in (out / "model/README.md").read_text()
-    assert "Resuming after step 3" in progress
+    assert "Resuming after step 3" in progress and "takes every step: 1 step of 32 rollouts" in progress
     assert not questions(out / "judging/trained") & questions(out / "fit")
     # A choosing problem is sampled for the base and at steps 2 and 4, and a judging problem for the two models.
     assert max(map(sampled.count, sampled)) == 3
@@ -92,6 +102,13 @@ def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path
     with pytest.raises(SystemExit, match="2"):
         lit_reason("compress", *flags, margin=0.3)
     assert "--margin: 0.2 -> 0.3" in capsys.readouterr().err
+
+    shutil.rmtree(out / "model")
+    torch.save({"weights": torch.ones(1)}, saved)
+    saved.replace(out / "fit/checkpoints/best.ckpt")
+    with pytest.raises(SystemExit, match="2"):
+        lit_reason("compress", *flags)
+    assert "the verdict would not be about the exported model" in capsys.readouterr().err
 
 
 @pytest.mark.slow
