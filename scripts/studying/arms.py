@@ -64,24 +64,31 @@ _RATE = "--optim.lr=0.001"
 _TWELVE = "--data.prompts_per_step=12"
 _ALONE = (_RATE, _TWELVE, "--budget.tokens=200")
 _THREES = (_RATE, "--data.prompts_per_step=4")
-_BCR = Arm("bcr", "bcr", _THREES, _limit(180, 3), scaled=True)
+_BCR = Arm("bcr", "bcr", _THREES, _limit(225, 3), scaled=True)
 _DEEPCOMPRESS = Arm("deepcompress", "deepcompress", _ALONE, _alpha(1))
 # No rollout of a group of 8 can lie 3 standard deviations out, and KL-Cov needs a second update.
 _DOT = (*_ALONE, "--rollout.group_size=16", "--data.prompts_per_step=6", "--optim.prompts_per_update=3")
 _RECOMMENDED = Arm("recommended", "recommended", (_TWELVE,), validates=True)
+_ALIKE = "{class_path: lit_reason.rl.brevity.Brevity, init_args: {weight: 1.5, by_pass_rate: false}}"
+_ABLATIONS = {
+    "no_pass_rate": f"--reward.terms=[{_ALIKE}]",
+    "usual_rate": "--optim.target_kl=null",
+    "no_budget": "--budget.tokens=512",
+    "hot": "--rollout.temperature=1",
+}
 
 _ARMS = (
     Arm(BASE, scaled=True),
-    Arm("grpo", "grpo", _ALONE, _lr(0.0005)),
-    Arm("dapo", "dapo", _ALONE, _lr(0.0005)),
+    Arm("grpo", "grpo", _ALONE, _lr(0.001)),
+    Arm("dapo", "dapo", _ALONE, _lr(0.001)),
     _BCR,
     _DEEPCOMPRESS,
-    Arm("dler", "dler", _ALONE, _limit(60)),
+    Arm("dler", "dler", _ALONE, _limit(45)),
     Arm("dot", "dot", (*_DOT, "--reviser.margin=4"), Knob("reviser.stds", (1, 2, 3), 1)),
-    Arm("on_policy_sft", "on_policy_sft", _ALONE, _limit(60)),
-    Arm("shorter_wins", "shorter_wins", _ALONE, _alpha(1)),
-    Arm("hard_cap", "grpo", _ALONE, _limit(60)),
-    Arm("length_penalty", "grpo", _ALONE, Knob("reward.length_penalty", (0.25, 1, 4), 1)),
+    Arm("on_policy_sft", "on_policy_sft", _ALONE, _limit(45)),
+    Arm("shorter_wins", "shorter_wins", _ALONE, _alpha(4)),
+    Arm("hard_cap", "grpo", _ALONE, _limit(45)),
+    Arm("length_penalty", "grpo", _ALONE, Knob("reward.length_penalty", (0.25, 1, 4), 4)),
     Arm("fixed_penalty", "deepcompress", (*_DEEPCOMPRESS.flags, "--reward.beta=1")),
     Arm("fixed_bonus", "deepcompress", (*_DEEPCOMPRESS.flags, "--reward.beta=-1")),
     Arm("no_correct_only", "deepcompress", (*_DEEPCOMPRESS.flags, "--reward.correct_only=false")),
@@ -91,5 +98,6 @@ _ARMS = (
     Arm("bcr_lag", "bcr", (*_BCR.flags, "--rollout.lag=1", "--sampler=studying.detached.DetachedSampler")),
     _RECOMMENDED,
     replace(_RECOMMENDED, name="recommended_half", share=0.5),
+    *(replace(_RECOMMENDED, name=f"recommended_{name}", fixed=(_TWELVE, flag)) for name, flag in _ABLATIONS.items()),
 )
 ARMS = {arm.name: arm for arm in _ARMS}

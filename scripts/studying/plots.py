@@ -12,11 +12,10 @@ from studying.folder import Study
 from studying.measures import PARTS, Results, forcing_curve
 from studying.task import LEVELS
 
-_PALETTE = (
-    "black C0 C1 C2 C4 C5 C6 C8 C9 navy darkslategrey tan lightsteelblue #637939 orchid teal olive grey crimson salmon"
-)
-_COLOURS = dict(zip(ARMS, _PALETTE.split(), strict=True))
-_MARKERS = dict(zip(ARMS, "XosDv^<Pp>hd8HosDv**", strict=True))
+_PALETTE = "black C0 C1 C2 C4 C5 C6 C8 C9 navy darkslategrey tan lightsteelblue #637939 orchid teal olive grey crimson"
+_PLOTTED = [arm for arm in ARMS if not arm.startswith("recommended_")]
+_COLOURS = dict(zip(_PLOTTED, _PALETTE.split(), strict=True))
+_MARKERS = dict(zip(_PLOTTED, "XosDv^<Pp>hd8HosDv*", strict=True))
 _FAMILIES = {
     "on GRPO": ("grpo", "hard_cap", "length_penalty", "bcr", "shorter_wins", "on_policy_sft", "recommended"),
     "on DAPO": ("dapo", "fixed_penalty", "fixed_bonus", "deepcompress", "dler", "dot"),
@@ -25,6 +24,7 @@ _CURVES = {"train/accuracy": "accuracy", "train/tokens_per_problem": "tokens a p
 
 
 def draw_plots(results: Results, study: Study) -> None:
+    results = {arm: runs for arm, runs in results.items() if arm in _PLOTTED}
     figures = {"tradeoff": _tradeoff(results, study), "training": _training(results), "scaling": _scaling(results)}
     for name, figure in (figures | {"forcing": _forcing(study)}).items():
         for panel in figure.axes:
