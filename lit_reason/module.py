@@ -167,6 +167,8 @@ class ReasoningModule(LightningModule):
         if skipped := len(drawn) - len(sampled):
             log.warning(f"Skipped {skipped} of {len(drawn)} prompts that leave no room for the budget in the context.")
         ema = self.pass_ratio.update(sampled)
+        for term in self.reward.terms or ():
+            term.starting_tokens = self.budget.starting_tokens(sampled)
         # Fresh Ranks heed no signal: the EMA has moved, so the step must be finished.
         parts = Ranks().map(lambda share: [reward_parts(self.reward, group, ema, budget) for group in share], kept)
         rewards = [np.sum(list(terms.values()), 0) for terms in parts]

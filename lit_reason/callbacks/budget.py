@@ -112,6 +112,12 @@ class BudgetEnforcer(StepWatcher):
         if np.mean([rollout.stopped for group in groups for rollout in group.rollouts]) < 0.5:
             log.warning("Most calibration rollouts never stopped: set --budget.tokens, or raise --budget.eval_tokens.")
 
+    def starting_tokens(self, groups: Sequence[Group]) -> float:
+        """The mean tokens of a problem in the first groups that it is shown."""
+        if groups and "starting_tokens" not in self.state:
+            self.state["starting_tokens"] = float(np.mean([group.segment_tokens.mean() for group in groups]))
+        return max(self.state.get("starting_tokens", 0), 1.0)
+
     def update(self, groups: Sequence[Group]) -> None:
         """Move the next step's budget. It never passes its start, or it would chase a model that forgets to stop."""
         if self.tokens == "follow" and not self.tighten:

@@ -1,6 +1,6 @@
 """The length reward of the `recommended` recipe: it presses as hard as a problem's pass rate allows.
 
-saved = clip(1 - length / the group's mean length, -0.5, 0.5)
+saved = clip((the group's mean length - length) / the mean length in the run's first step, -0.5, 0.5)
 R     = correct + weight * pass rate * saved,   with pass rate = (right + 1) / (rollouts + 2)
 """
 
@@ -16,11 +16,11 @@ _MOST = 0.5
 
 @dataclass
 class Brevity(Term):
-    """The share of its group's mean length that a rollout saves, times the problem's pass rate.
+    """What a rollout saves against its group, as a share of the starting length, times the problem's pass rate.
 
     Giving up loses the pass rate and gains half of it at most, so at a weight under 2 it pays only where hardly any
-    rollout is right. The shares shrink when only needed tokens are left, whereas a standardised length would press as
-    hard as ever.
+    rollout is right. A token is worth the same all through a run. Against the present length it would be worth ever
+    more, and a weak model would end by dropping its working.
 
     Args:
         by_pass_rate: False presses every problem alike.
@@ -31,6 +31,6 @@ class Brevity(Term):
     def __call__(self, group: Group, ema: float, budget: int) -> np.ndarray:
         counted, tokens = group.reached & group.scored, group.segment_tokens
         usual = (tokens * counted).sum(0) / counted.sum(0).clip(min=1)
-        saved = (1 - tokens / usual.clip(min=1)).clip(-_MOST, _MOST)
+        saved = ((usual - tokens) / self.starting_tokens).clip(-_MOST, _MOST)
         pass_rate = (group.correct.sum(0) + 1) / (counted.sum(0) + 2)
         return (counted * saved * (pass_rate if self.by_pass_rate else 1)).mean(1)

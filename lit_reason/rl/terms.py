@@ -17,6 +17,7 @@ class Term:
     """
 
     weight: float = 1.0
+    starting_tokens = 1.0  # for one problem, in the run's first step; the module sets it
 
     @property
     def name(self) -> str:

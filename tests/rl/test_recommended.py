@@ -10,18 +10,32 @@ from lit_reason.rl.brevity import Brevity
 from tests.groups import make_group
 
 
+def brevity(starting_tokens, **options):
+    term = Brevity(**options)
+    term.starting_tokens = starting_tokens
+    return term
+
+
 @pytest.mark.parametrize(
     ("correct", "pass_rate"), [([1, 1, 1, 1], 5 / 6), ([1, 0, 0, 1], 3 / 6), ([0, 0, 0, 0], 1 / 6)]
 )
 def test_brevity_is_the_clipped_share_saved_times_the_pass_rate(correct, pass_rate):
     group = make_group(correct, [10, 80, 110, 200])
-    assert Brevity()(group, 1, 999) == pytest.approx(pass_rate * np.array([0.5, 0.2, -0.1, -0.5]))
-    assert Brevity(by_pass_rate=False)(group, 1, 999) == pytest.approx([0.5, 0.2, -0.1, -0.5])
+    assert brevity(100)(group, 1, 999) == pytest.approx(pass_rate * np.array([0.5, 0.2, -0.1, -0.5]))
+    assert brevity(1000, by_pass_rate=False)(group, 1, 999) == pytest.approx([0.09, 0.02, -0.01, -0.1])
+
+
+def test_the_starting_length_is_that_of_the_first_groups_and_is_stored():
+    budget, resumed = BudgetEnforcer("follow"), BudgetEnforcer("follow")
+    assert budget.starting_tokens([]) == 1
+    assert budget.starting_tokens([make_group([1, 0], [10, 30]), make_group([1, 0], [40, 80])]) == 40
+    resumed.load_state_dict(budget.state_dict())
+    assert resumed.starting_tokens([make_group([1, 0], [5, 5])]) == 40
 
 
 def test_brevity_pays_nothing_for_a_problem_that_was_never_reached():
     group = make_group([[1, 1], [1, 0]], [[10, 30], [30, 0]])
-    assert Brevity()(group, 1, 999) == pytest.approx([0.75 * 0.5 / 2, -0.75 * 0.5 / 2])
+    assert brevity(20)(group, 1, 999) == pytest.approx([0.75 * 0.5 / 2, -0.75 * 0.5 / 2])
 
 
 def test_the_rate_grows_to_its_target_and_then_falls_with_the_root_of_the_step():
