@@ -31,7 +31,7 @@ _BUDGET = (*_PROMPTS, "--data.problems_per_prompt", "training source")
 _SIGNAL = ("--reviser.", "--filter.", "--reward.", "--advantage.", "--loss.")
 _LEARNING = (*_SIGNAL, "--data.", "--rollout.", "--budget.", "--optim.", "training problems")
 # What a config from before these flags stood for.
-_ADDED = {"--budget.force_answer": False, "--budget.answer_tokens": None, "--prompt.brief_text": ""}
+_ADDED: dict[str, Any] = {"--budget.force_answer": False, "--budget.answer_tokens": None, "--prompt.brief_text": ""}
 _ADDED |= dict.fromkeys(("--task.url", "--task.model", "--task.workers", "--optim.target_kl", "--plateau.patience"))
 _ADDED |= {"--margin": 0.02}
 

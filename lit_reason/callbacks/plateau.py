@@ -21,6 +21,10 @@ class Plateau(Callback):
         patience: End the run after this many validations in a row with no gain; null never does.
     """
 
+    tokens: float
+    accuracy: float
+    flat: int  # validations since the last gain
+
     def __init__(self, patience: int | None = None) -> None:
         require(patience is None or patience >= 1, "--plateau.patience must be 1 or more, or null")
         self.patience = patience
@@ -54,6 +58,6 @@ class Plateau(Callback):
         return {"tokens": self.tokens, "accuracy": self.accuracy, "flat": self.flat}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.tokens: float = state_dict.get("tokens", math.inf)
-        self.accuracy: float = state_dict.get("accuracy", -math.inf)
-        self.flat: int = state_dict.get("flat", 0)
+        self.tokens = state_dict.get("tokens", math.inf)
+        self.accuracy = state_dict.get("accuracy", -math.inf)
+        self.flat = state_dict.get("flat", 0)

@@ -120,7 +120,7 @@ class Job:
         """Only rank 0 gets the result."""
         with ExitStack() as locks:
             locks.callback(self.first.model.task.grader.close)
-            opened = self._open(locks) if self.writes else None
+            opened: Any = self._open(locks) if self.writes else None
             locks.enter_context(self.first.all_ranks())
             self.folder, self.state = Ranks().gather(opened)[0]
             if result := Ranks.on_first(lambda: finished_result(self.folder, self.state.summary)):

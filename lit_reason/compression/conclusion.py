@@ -64,7 +64,9 @@ def conclude(folder: Folder, margin: float, rival: str | None, notes: list[str],
     first = [free] if result.standing and result.standing.standing in DOES_AS_WELL else []
     second = _second_set(test) if test else []
 
-    sections: Sections = {"Training": list(notes)} | ({"The second set": second} if second else {})
+    sections: Sections = {"Training": [*notes]}
+    if second:
+        sections["The second set"] = second
     where = "At most one of them is put on the judging set. These are the results on the choosing set:"
     sections["The free alternatives"] = [free, where, points_table(choosing, choosing[0])]
     runs = [
