@@ -18,7 +18,7 @@ import psutil
 import yaml
 
 from lit_reason.analysis.metrics import headline
-from lit_reason.analysis.runs import read_baselines, read_metrics
+from lit_reason.analysis.runs import ADVICE_FILE, read_baselines, read_metrics
 from lit_reason.analysis.verdict import Outcome
 from lit_reason.analysis.wording import counted
 from lit_reason.callbacks.checkpoints import Checkpointer
@@ -145,7 +145,10 @@ class Job:
         folder, state = open_folder(first.config.output, State(config, made_by), locks)
         if not state.training_ended:
             self.clock.announce(f"[1/5] Checking {module.policy_settings.name} and the data, for {folder.path}")
-            log.info("\n".join([self.hardware, *outlook.split_lines(self.split, self.margin), *self._warnings()]))
+            limit = f"Replies are limited to {module.budget.eval_tokens:,} tokens (--budget.eval_tokens)."
+            log.info(
+                "\n".join([self.hardware, limit, *outlook.split_lines(self.split, self.margin), *self._warnings()])
+            )
         return folder, state
 
     def _warnings(self) -> list[str]:
@@ -174,6 +177,7 @@ class Job:
             cli.settings.allowance = Ranks().gather(min(cli.settings.allowance, affordable))[0]
             log.info("\n".join(cli.measure_alternatives(base, limited_by)))
         self._write(lambda: cli.conclude(sampling))
+        self._write((self.folder.free / ADVICE_FILE).unlink)  # it would still advise training after the verdict
         self.state.seconds = {"validation": sampling, "loading": loading}
         self._save(cli.model.ranks)
 
@@ -241,6 +245,7 @@ class Job:
             cli.run_stage()
             flat = cli.model.plateau.flat >= (cli.model.plateau.patience or math.inf)
             why = ", as it had stopped gaining" if flat else ", to leave time to judge" * deadline.reached
+            why = why or ", which is the limit of --trainer.max_steps"
         except Stalled as stop:  # what it has learned so far is still judged
             why = f", because {stop}"
         finally:

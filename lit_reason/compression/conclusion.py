@@ -60,18 +60,20 @@ def conclude(folder: Folder, margin: float, rival: str | None, notes: list[str],
     free = against_rival(found[0], found[1], found[2], margin) if rival else why_no_rival(*choosing)
     # A missing alternative flatters training.
     begun = [each.name for each in evaluation_folders(folder.free, ["baselines/*"]) if each.name not in tried]
-    free += f" Left out under --baselines.allowance or --time_limit: {', '.join(begun)}." * bool(begun)
+    free += f" Too costly to measure (see --baselines.allowance): {', '.join(begun)}." * bool(begun)
     first = [free] if result.standing and result.standing.standing in DOES_AS_WELL else []
     second = _second_set(test) if test else []
 
-    sections: Sections = {"Training": [*notes]}
+    sections: Sections = {"How the checkpoint was chosen": [*notes]}
     if second:
         sections["The second set"] = second
     where = "At most one of them is put on the judging set. These are the results on the choosing set:"
     sections["The free alternatives"] = [free, where, points_table(choosing, choosing[0])]
+    # The running pass ratio is DeepCompress's, and its fall from 1 looks like a loss of accuracy.
+    metrics = {name: each for name, each in read_metrics(folder.fit.path).items() if not name.startswith("pass_ratio/")}
     runs = [
         Run(_START, {_START: result.base}, {}, [], [], first),
-        Run(_TRAINED, {_TRAINED: result.tuned}, read_metrics(folder.fit.path), [], [], []),
+        Run(_TRAINED, {_TRAINED: result.tuned}, metrics, [], [], []),
     ]
     page = write_report(runs, folder.path / "report", margin, found, sections)
     places = [f"Report: {page}", f"Model: {folder.model}" if _export(folder, result) else "No model was exported."]

@@ -38,7 +38,7 @@ class Columns:
     several sources.
     """
 
-    flag = "--{0}_column (--data.{0}_column in fit, validate and predict)"
+    flag = "--{0}_column (--data.{0}_column in commands that load a model)"
 
     def __init__(self, table: Table, named: Mapping[str, str | None], location: object) -> None:
         top = list(islice(table.rows, SAMPLE_ROWS))
@@ -89,7 +89,7 @@ class Columns:
 
     def missing(self, role: str) -> UserError:
         missing = f"no column {self.absent[role]!r}" if role in self.absent else f"no {role} column"
-        cure = f"give the table a header, or name one with {self.flag.format(role)}"
+        cure = f"name one with {self.flag.format(role)}, or give the table a header if it has none"
         return UserError(f"{self.location}: found {missing} among {listed(self.all)}: {cure}")
 
     def rival(self, role: str, keys: frozenset[str], *, may_wrap: bool = True) -> Column:

@@ -14,7 +14,7 @@ _ENCODINGS = (
     *("cp1252", "cp1250", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5"),
 )
 _SAMPLE_BYTES = 2**21
-_CURE = "name its encoding with --encoding (--data.encoding in fit, validate and predict)"
+_CURE = "name its encoding with --encoding (--data.encoding in commands that load a model)"
 
 
 def detect_encoding(path: Path) -> tuple[str, list[str]]:
