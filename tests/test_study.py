@@ -100,7 +100,7 @@ def test_bad_flags_are_refused(flag, message):
 @pytest.mark.slow
 def test_a_short_study_shortens_the_model_and_goes_on_where_it_stopped(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    sizes = ["--teaching-steps=300", "--training-tokens=25000", "--problems-per-level=10"]
+    sizes = ["--teaching-steps=600", "--training-tokens=60000", "--problems-per-level=10"]
     flags = ["--seeds=0", "--recipes=recommended", "--jobs=1", f"--output={tmp_path}", *sizes]
     study.main(flags)
     summary = (tmp_path / "summary.csv").read_text()
@@ -111,7 +111,7 @@ def test_a_short_study_shortens_the_model_and_goes_on_where_it_stopped(tmp_path,
     run = tmp_path / "runs" / "recommended-seed-0"
     rows = read_metrics(run / "fit")
     tokens = [row.get("train/completion_tokens", 0) + 50 * row.get("val/tokens_per_problem", 0) for row in rows]
-    assert sum(tokens[:-1]) < 25000 + 50 * rows[-2].get("val/tokens_per_problem", 0) and sum(tokens) >= 25000
+    assert sum(tokens[:-1]) < 60000 + 50 * rows[-2].get("val/tokens_per_problem", 0) and sum(tokens) >= 60000
     assert {path.stem for path in tmp_path.glob("*.png")} == {"tradeoff", "training", "scaling", "forcing"}
 
     status = run / "fit" / "run.json"  # as if it was killed just after its last checkpoint
