@@ -30,16 +30,20 @@ class Plateau(Callback):
         self.patience = patience
         self.load_state_dict({})
 
+    @property
+    def is_flat(self) -> bool:
+        return self.flat >= (self.patience or math.inf)
+
     def reached(self, accuracy: float, tokens: float) -> bool:
         shorter, better = tokens <= (1 - _FEWER_TOKENS) * self.tokens, accuracy >= self.accuracy + _MORE_ACCURACY
         self.tokens, self.accuracy = tokens if shorter else self.tokens, accuracy if better else self.accuracy
         self.flat = 0 if shorter or better else self.flat + 1
-        return self.flat >= (self.patience or math.inf)
+        return self.is_flat
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.ckpt_path and not trainer.global_step:  # a resume at step 0 does not validate again
             self.load_state_dict({})
-        elif self.flat >= (self.patience or math.inf):
+        elif self.is_flat:
             self._stop(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:

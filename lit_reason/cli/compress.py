@@ -243,7 +243,7 @@ class Job:
         try:
             self._write(open_fit)
             cli.run_stage()
-            flat = cli.model.plateau.flat >= (cli.model.plateau.patience or math.inf)
+            flat = cli.model.plateau.is_flat
             why = ", as it had stopped gaining" if flat else ", to leave time to judge" * deadline.reached
             why = why or ", which is the limit of --trainer.max_steps"
         except Stalled as stop:  # what it has learned so far is still judged
