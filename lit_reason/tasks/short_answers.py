@@ -10,11 +10,12 @@ from lit_reason.grading.prose import stated_answer
 from lit_reason.records import Problem
 from lit_reason.tasks.task import Completion, Task
 
+_POWER = r"(?: ?(?:\\times|\\cdot|[×*]) ?10)?(?:\^-?\d+(?:\.\d+)?|\^\{-?\d+(?:\.\d+)?\}|⁻?[⁰¹²³⁴-⁹]+)"
 # A minus after a value subtracts. Digits that belong to a word or a unit, as in H2O and cm^2, are no number.
 _NUMBER = re.compile(
     r"(?P<minus>(?<![\w)}%-])[-−–]\\?[$€£]?)?(?<![A-Za-z\d^_])(?<!\^\{)(?<!\d\.)"
     r"(?P<digits>(?:\d+ ?)?\\[dt]?frac\{-?\d+\}\{\d+\}|(?:\d+ )?\d+/\d+(?!\.?\d)"
-    r"|(?:(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)(?:[eE][-+]?\d+)?)"
+    r"|(?:(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)(?:[eE][-+]?\d+|" + _POWER + ")?)"
 )
 _LETTER = re.compile(r"\(([A-Z])\)|\*\*([A-Z])\b|(?i:option|choice|is) ([A-Z])\b(?! [a-z])")
 
