@@ -165,6 +165,13 @@ class VllmSampler(Sampler):
             f"{policy.source.base} is stored quantised, and vLLM cannot load the trainer's unquantised weights into "
             "it: add --config lora, or name the unquantised model in --policy.name",
         )
+        # vLLM does not say whether it quantised the model itself, so only the name can tell a copy.
+        copies = [url for url, each in self._settings.items() if each.quantised and each.model != policy.source.base]
+        if copies and isinstance(self.servers, Borrowed) and not self._has_served:
+            log.warning(
+                f"{copies[0]} is quantised, so its weights cannot be checked, and it was not started on the name "
+                f"{policy.source.base}. If it serves a quantised copy, results will be wrong: restart it on that one."
+            )
         compared = self.checksums and not quantised
         if rank:
             trained = ((name, whole(weight.detach())) for name, weight in policy.trained_parameters().items())

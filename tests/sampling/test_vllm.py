@@ -109,6 +109,15 @@ def test_unquantised_weights_are_not_sent_into_a_model_that_is_stored_quantised(
     assert gaps(adapted, sample(connect(server), adapted)).max() < 1e-4
 
 
+@pytest.mark.parametrize(("copied", "quantization", "warned"), [(True, "fp8", 1), (True, None, 0), (False, "fp8", 0)])
+def test_a_server_that_may_hold_a_quantised_copy_gets_a_warning(
+    tiny_llama, start, connect, tmp_path, caplog, copied, quantization, warned
+):
+    served = shutil.copytree(tiny_llama, tmp_path / "copy") if copied else tiny_llama
+    sample(connect(start(served, quantization=quantization)), trained(tiny_llama, lora=False))
+    assert caplog.text.count("If it serves a quantised copy") == warned
+
+
 def test_an_adapter_that_changed_its_base_goes_whole(tiny_llama, start, connect, tmp_path):
     config = LoraConfig(r=2, target_modules=["o_proj"], init_lora_weights="olora")
     get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_llama), config).save_pretrained(tmp_path / "olora")
