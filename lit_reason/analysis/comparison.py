@@ -11,6 +11,7 @@ import yaml
 from lit_reason.analysis.frontier import Point, on_frontier
 from lit_reason.analysis.halves import unseen
 from lit_reason.analysis.intervals import Estimate
+from lit_reason.analysis.metrics import difficulty_levels
 from lit_reason.analysis.pairing import Pairs, pair
 from lit_reason.analysis.scores import Scores, by_problem, score
 from lit_reason.analysis.standing import Standing
@@ -86,14 +87,29 @@ def compare(base: Evaluation, tuned: Evaluation, margin: float, set_aside: Colle
         )
     if new.get("task's code") and "problems" in content:
         notes.append("The two sides' data differ. Make sure that no column that your task reads has changed.")
-    for name, part in pairs.by_set().items():
-        if len(part) < len(pairs) and part.bootstrap().share_change(part.accuracy_change).high < -margin:
-            notes.append(f"On {name} alone, accuracy fell by more than the margin. The verdict pools the sets.")
+    for name, part in _parts(pairs).items():
+        if len(part) < len(pairs) and (change := part.bootstrap().share_change(part.accuracy_change)).high < -margin:
+            notes.append(
+                f"On {name} alone, accuracy fell by more than the margin: {points(change)}. "
+                "The verdict pools all the problems."
+            )
     largest_aligned_block = math.lcm(base.settings.problems_per_prompt, tuned.settings.problems_per_prompt)
     if pairs.bootstrap().prompts * largest_aligned_block < len(pairs.distinct()):
         cause = "The sides grouped problems differently, or copies tie their prompts together"
         notes.append(f"{cause}, so the intervals are wide. Give both the same seed and the same file, with no copies.")
     return Comparison(base, tuned, pairs, margin, verdict, notes, confounding)
+
+
+def _parts(pairs: Pairs) -> dict[str, Pairs]:
+    """Each set, and its hardest problems: those are the first to suffer when replies get shorter."""
+    parts = {}
+    for name, part in pairs.by_set().items():
+        parts[name] = part
+        known = part[np.isfinite(part.base.difficulty)]
+        if len(levels := difficulty_levels(known.base.difficulty)) > 1:
+            level, hardest = levels.popitem()
+            parts[f"the hardest problems of {name} (difficulty {level})"] = known[hardest]
+    return parts
 
 
 def same_model(one: Evaluation, other: Evaluation) -> bool:

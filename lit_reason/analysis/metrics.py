@@ -137,12 +137,13 @@ def _summarise(scores: Scores, task: str) -> Summary:
 
     positions = {str(position + 1): scores.position == position for position in np.unique(scores.position)}
     # Each set has its own scale of difficulty.
-    levels = _difficulty_levels(scores.difficulty) if len(set(scores.set_name)) == 1 else {}
+    levels = difficulty_levels(scores.difficulty) if len(set(scores.set_name)) == 1 else {}
     whole = vars(_measures(scores, scores.tokens, task))
     return Summary(**whole, by_difficulty=parts(levels), by_position=parts(positions))
 
 
-def _difficulty_levels(difficulty: np.ndarray) -> dict[str, np.ndarray]:
+def difficulty_levels(difficulty: np.ndarray) -> dict[str, np.ndarray]:
+    """Which problems are at each level, from the easiest up."""
     known = np.isfinite(difficulty)
     values = np.unique(difficulty[known])
     if len(values) <= MAX_DIFFICULTY_LEVELS:

@@ -340,6 +340,25 @@ def test_a_loss_on_one_set_is_not_hidden_by_a_gain_on_another(store, rows, comma
     assert "The base side reached its limit of 1,000 tokens in 14% of samples" in text
 
 
+@pytest.mark.parametrize(
+    ("difficulty", "noted"),
+    [
+        ([1] * 150 + [2] * 100 + [3] * 50, [("3", "-60.0")]),
+        (list(range(300)), [("240 to 299", "-50.0")]),
+        ([None] * 200 + [1] * 40 + [2] * 60, [("2", "-50.0")]),
+        ([2] * 100 + [1] * 200, []),
+        ([2] * 300, []),
+        ([None] * 300, []),
+    ],
+)
+def test_a_loss_on_the_hardest_problems_is_not_hidden_by_a_gain_on_easy_ones(store, rows, command, difficulty, noted):
+    base = rows([0] * 100 + [1] * 200, difficulty=difficulty)
+    tuned = rows([1] * 270 + [0] * 30, 50, difficulty=difficulty)
+    _, text = command(store("base", base), store("tuned", tuned))
+    assert "Saving shown" in text
+    assert re.findall(r"hardest problems of sums \(difficulty (.+)\) alone, .* margin: (\S+) points", text) == noted
+
+
 @pytest.mark.parametrize("problems", [1, 2, 6])
 @pytest.mark.parametrize("tokens", [(0, 0), (0, 5), (5, 0), (5, 3)])
 @pytest.mark.parametrize("margin", [0, 0.02])
