@@ -88,7 +88,7 @@ def frontier_plot(found: Sequence[Point]) -> Figure:
     panel, kinds = figure.add_subplot(), list(dict.fromkeys(map(_kind, found)))
     free, best = on_frontier([each for each in found if each.free]), on_frontier(found)
     lines = {"frontier without training": (free, "-")} if len(free) > 1 else {}
-    lines |= {"frontier": (best, "--")} if not all(each.free for each in best) else {}
+    lines |= {"frontier": (best, "--")} if len(best) > 1 and not all(each.free for each in best) else {}
     for name, (line, dashes) in lines.items():
         places = [each.tokens.value for each in line], [each.accuracy.value for each in line]
         panel.plot(*places, dashes, color="0.45", label=name)

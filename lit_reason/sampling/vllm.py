@@ -169,7 +169,7 @@ class VllmSampler(Sampler):
         copies = [url for url, each in self._settings.items() if each.quantised and each.model != policy.source.base]
         if copies and isinstance(self.servers, Borrowed) and not self._has_served:
             log.warning(
-                f"{copies[0]} is quantised, so its weights cannot be checked, and it was not started on the name "
+                f"{copies[0]} is quantised, so its weights cannot be checked, and it may not have been started on "
                 f"{policy.source.base}. If it serves a quantised copy, results will be wrong: restart it on that one."
             )
         compared = self.checksums and not quantised

@@ -10,7 +10,8 @@ from lit_reason.grading.prose import stated_answer
 from lit_reason.records import Problem
 from lit_reason.tasks.task import Completion, Task
 
-_POWER = r"(?: ?(?:\\times|\\cdot|[×*]) ?10)?(?:\^-?\d+(?:\.\d+)?|\^\{-?\d+(?:\.\d+)?\}|⁻?[⁰¹²³⁴-⁹]+)"
+_TIMES = r"(?: |\\,)?(?:\\times|\\cdot|[×x·*])(?: |\\,)?"
+_POWER = f"(?:{_TIMES}10)?" + r"(?:\^-?\d+(?:\.\d+)?|\^\{-?\d+(?:\.\d+)?\}|⁻?[⁰¹²³⁴-⁹]+)"
 # A minus after a value subtracts. Digits that belong to a word or a unit, as in H2O and cm^2, are no number.
 _NUMBER = re.compile(
     r"(?P<minus>(?<![\w)}%-])[-−–]\\?[$€£]?)?(?<![A-Za-z\d^_])(?<!\^\{)(?<!\d\.)"
@@ -40,7 +41,7 @@ class NumberTask(GradedTask):
 
     def answer(self, reply: str) -> str | None:
         numbers = _NUMBER.findall(reply)
-        return "-" * bool(numbers[-1][0]) + re.sub(r"\{,\}|,", "", numbers[-1][1]) if numbers else None
+        return "-" * bool(numbers[-1][0]) + re.sub(r"\{,\}|\\?,", "", numbers[-1][1]) if numbers else None
 
     def gradable(self, problem: Problem) -> bool:
         return self.answer(problem.gold) is not None
