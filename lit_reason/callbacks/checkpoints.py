@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_reason.callbacks.reporting import save_metrics
+from lit_reason.callbacks.reporting import save_metrics, validated
 from lit_reason.errors import CleanStop, require
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.run_folder import RunFolder
@@ -54,7 +54,7 @@ class Checkpointer(Checkpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != TrainerFn.FITTING or trainer.global_step == 0:
             return
-        accuracy, objective = (trainer.callback_metrics[f"val/{name}"].item() for name in ("accuracy", "objective"))
+        accuracy, objective = validated(trainer, "accuracy"), validated(trainer, "objective")
         score = [accuracy, objective] if self.best == "accuracy" else [objective, accuracy]
         if self.best and score > self.best_scores.get(self.best, [0.0]):  # below the floor the objective is negative
             if self.best not in self.best_scores and trainer.is_global_zero:

@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lit_reason.analysis.verdict import DEFAULT_MARGIN
-from lit_reason.callbacks.reporting import log_metrics
+from lit_reason.callbacks.reporting import log_metrics, validated
 from lit_reason.errors import require
 
 
@@ -26,7 +26,7 @@ class Objective(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == TrainerFn.FITTING:
-            accuracy, tokens = (trainer.callback_metrics[f"val/{n}"].item() for n in ("accuracy", "tokens_per_problem"))
+            accuracy, tokens = validated(trainer, "accuracy"), validated(trainer, "tokens_per_problem")
             log_metrics(trainer, {"val/objective": self.score(accuracy, tokens)})
 
     def score(self, accuracy: float, tokens: float) -> float:

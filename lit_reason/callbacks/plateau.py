@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
+from lit_reason.callbacks.reporting import validated
 from lit_reason.errors import require
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class Plateau(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.state.fn == TrainerFn.FITTING and not pl_module.step_size.is_growing(trainer.global_step):
-            accuracy, tokens = (trainer.callback_metrics[f"val/{n}"].item() for n in ("accuracy", "tokens_per_problem"))
+            accuracy, tokens = validated(trainer, "accuracy"), validated(trainer, "tokens_per_problem")
             if self.reached(accuracy, tokens):
                 self._stop(trainer)
 

@@ -19,6 +19,11 @@ def log_metrics(trainer: Trainer, metrics: Mapping[str, float]) -> None:
         logger.log_metrics(values, step=trainer.global_step)
 
 
+def validated(trainer: Trainer, name: str) -> float:
+    """What the latest validation logged as `val/NAME`."""
+    return trainer.callback_metrics[f"val/{name}"].item()
+
+
 def save_metrics(trainer: Trainer) -> None:
     for logger in _loggers(trainer):
         logger.save()

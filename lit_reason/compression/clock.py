@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_reason.analysis.wording import duration
+from lit_reason.callbacks.reporting import validated
 from lit_reason.errors import UserError
 from lit_reason.ranks import Ranks
 
@@ -82,7 +83,7 @@ class Deadline(Callback):
             self.reached = trainer.should_stop = True
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._shrunk = trainer.callback_metrics["val/tokens_per_problem"].item() / self.starting_tokens
+        self._shrunk = validated(trainer, "tokens_per_problem") / self.starting_tokens
         if not (trainer.sanity_checking or trainer.should_stop):
             pace = (self.clock.spent - self._first[1]) / (trainer.global_step - self._first[0])
             to_go = pace * (trainer.max_steps - trainer.global_step) + self.costs.after_training(self._shrunk)
