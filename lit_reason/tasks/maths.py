@@ -31,7 +31,14 @@ class MathTask(GradedTask):
         return [*ours, *theirs, asking, *chat[last + 1 :]]
 
     def read(
-        self, text: str, count: int, *, stopped: bool = True, in_think: bool = False, lenient: bool = False
+        self,
+        text: str,
+        count: int,
+        *,
+        stopped: bool = True,
+        in_think: bool = False,
+        lenient: bool = False,
+        questions: Sequence[str] = (),
     ) -> tuple[list[Piece], bool]:
         reading = read_reply(text, count, stopped=stopped, in_think=in_think, lenient=lenient)
         labelled, pieces = list(_labelled_boxes(markers := find_markers(text))), []

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -100,6 +100,9 @@ class Task:
         """Whether any reply could be right."""
         return True
 
+    def prepare(self, problems: Iterable[Problem]) -> None:
+        """Learn what the prompt needs from the problems of all sets, which are read only if they are looked at."""
+
     def check(self, problems: Sequence[Problem]) -> None:
         """Refuse data that cannot be scored. It is called before any weights are loaded."""
 
@@ -113,7 +116,14 @@ class Task:
         return wording.around(pack([self.messages(problem) for problem in problems]))
 
     def read(
-        self, text: str, count: int, *, stopped: bool = True, in_think: bool = False, lenient: bool = False
+        self,
+        text: str,
+        count: int,
+        *,
+        stopped: bool = True,
+        in_think: bool = False,
+        lenient: bool = False,
+        questions: Sequence[str] = (),
     ) -> tuple[list[Piece], bool]:
         """Each problem's piece of a reply, and whether the reply kept the format."""
         pieces = []
