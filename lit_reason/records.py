@@ -34,6 +34,8 @@ class Problem:
     tools: tuple[dict[str, Any], ...] = field(default=(), hash=False)  # their JSON schemas
     row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # every column, as it was read
     source: str = field(default="", compare=False)  # the name of its set
+    group_value: str = field(default="", compare=False)  # its cell in --data.group_column
+    cluster: str = field(default="", compare=False)  # the same for related problems: see `data.clusters`
 
     @property
     def messages(self) -> list[Message]:

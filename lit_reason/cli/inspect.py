@@ -4,9 +4,11 @@ import io
 import json
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 
 from lit_reason.cli.parsing import call_with_flags
+from lit_reason.data.clusters import clustered
 from lit_reason.data.sources import ProblemSet, read_problems
 from lit_reason.errors import UserError, require
 from lit_reason.tasks.choosing import make_task
@@ -25,6 +27,7 @@ def inspect(
     question_column: str | None = None,
     answer_column: str | None = None,
     difficulty_column: str | None = None,
+    group_column: str | None = None,
     encoding: str | None = None,
 ) -> None:
     """Show problems as they were read, and the rows that were skipped.
@@ -38,6 +41,7 @@ def inspect(
         question_column: The column that holds the question, if it is not found by itself.
         answer_column: The column that holds the gold answer.
         difficulty_column: The column that holds the difficulty.
+        group_column: The column whose value related rows share, such as a customer or a story.
         encoding: A text file's encoding, such as cp1252, if it is guessed wrongly.
     """
     require(show >= 0, "--show must be 0 or more")
@@ -49,6 +53,7 @@ def inspect(
         question_column=question_column,
         answer_column=answer_column,
         difficulty_column=difficulty_column,
+        group_column=group_column,
     )
     if found.absent_columns:  # with one source, the flag can only be a slip
         raise UserError(f"{source} has no column {found.absent_columns[0]!r}: correct the flag or leave it out")
@@ -73,6 +78,11 @@ def _print_summary(found: ProblemSet, show: int) -> None:
         print(f"  {role} from: {one_line(column, 200)}")
     if rated := [problem.difficulty for problem in found.problems if problem.difficulty is not None]:
         print(f"  {len(rated):,} rated, from {min(rated):g} to {max(rated):g}")
+    sizes = Counter(problem.cluster for problem in clustered({found.name: found.problems})[found.name])
+    if len(sizes) < len(found.problems):
+        print(
+            f"  related problems count as one, which leaves {len(sizes):,}; the most in one is {max(sizes.values()):,}"
+        )
     for number, problem in enumerate(found.problems[:show], 1):
         print(f"\nProblem {number}" + ("" if problem.difficulty is None else f" (difficulty {problem.difficulty:g})"))
         turns = "\n".join(f"{turn['role']}: {turn.get('content') or turn.get('tool_calls')}" for turn in problem.chat)

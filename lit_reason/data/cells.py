@@ -31,6 +31,7 @@ _FLATTENED = re.compile(r"""(?:\[\s*+\{|[\[{])\s*+["']""")
 _PROSE = re.compile(r"\n|(?<![\\\w])[A-Za-z]{2,20} [A-Za-z]{1,20} [A-Za-z]{2}|\. [A-Z]")
 _BETWEEN_ANSWERS = re.compile(r"[\s$,]*+(?:\\text\{ ?)?(?:and|or)?(?: ?\})?[\s$,]*+")
 _SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
+NOBODY = frozenset(["", "-", "?", "\\n", "n/a", "#n/a", "na", "<na>", "nan", "none", "null", "unknown"])
 _LEVELS = {"easy": 1.0, "low": 1.0, "medium": 2.0, "hard": 3.0, "high": 3.0, "top": 4.0}
 _LEVELS |= {"introductory": 1.0, "interview": 2.0, "competition": 3.0, "medium_hard": 2.5, "very_hard": 4.0}
 
@@ -124,6 +125,12 @@ def _last_boxes(text: str) -> str:
     while first and _BETWEEN_ANSWERS.fullmatch(text, boxes[first - 1].end, boxes[first].start):
         first -= 1
     return ", ".join(box.content for box in boxes[first:])
+
+
+def id_of(value: Any) -> str:
+    """The same for 7, 7.0 and "7", as formats differ in which they store. Empty where a table says there is none."""
+    text = json_text(value) if isinstance(value, list | tuple | dict) else str(value).strip().removesuffix(".0")
+    return "" if text.casefold() in NOBODY else text
 
 
 def difficulty_of(value: Any) -> float | None:

@@ -65,7 +65,9 @@ class Columns:
         return Column(found[0].path, frozenset([key])) if found else Column()
 
     def unused(self) -> list[Column]:
-        return [column for column in self.all if all(column.path != other.path for other in self.used.values())]
+        """The column that groups the rows may be a part of the problem too, as a passage is."""
+        taken = {column.path for role, column in self.used.items() if role != "group"}
+        return [column for column in self.all if column.path not in taken]
 
     def find(self, role: str, ranks: Sequence[frozenset[str]]) -> Column:
         """The column that the user named, else the one of the first rank that has one. Two of one rank must agree."""

@@ -5,12 +5,13 @@ import logging
 import math
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningDataModule
 
+from lit_reason.data.clusters import are_related, clustered
 from lit_reason.data.grouping import Mixture, TrainingPrompts, evaluation_prompts
-from lit_reason.data.holdout import HOLDOUT, Holdout
+from lit_reason.data.holdout import HOLDOUT, Holdout, HoldoutRule
 from lit_reason.data.questions import QuestionTable
 from lit_reason.data.sources import read_problems
 from lit_reason.errors import require
@@ -86,8 +87,10 @@ class ProblemDataModule(LightningDataModule):
         difficulty_column: The column of difficulties, where it cannot be told.
         owner_column: In `predict`, the column that says whose each question is. No prompt mixes owners.
         encoding: The encoding of text files, where it cannot be told.
-        holdout_by: `content` holds a problem out by its own text. `position` goes by its place in the file, as the
-            first release did. A checkpoint keeps its run's split.
+        holdout_by: `cluster` holds related problems out together. Earlier releases went by a problem's own `content`,
+            or its `position` in the file. A checkpoint keeps its run's split.
+        group_column: Rows with the same value in this column, such as a customer or a story, stay on one side of every
+            split and count as one in intervals.
     """
 
     def __init__(
@@ -105,7 +108,8 @@ class ProblemDataModule(LightningDataModule):
         predict: str | None = None,
         owner_column: str | None = None,
         encoding: str | None = None,
-        holdout_by: Literal["content", "position"] = "content",
+        holdout_by: HoldoutRule = "content",
+        group_column: str | None = None,
     ) -> None:
         super().__init__()
         require(isinstance(protocol, EvalProtocol | None), "give the data by name, as in ProblemDataModule(train=rows)")
@@ -116,6 +120,7 @@ class ProblemDataModule(LightningDataModule):
         self.question_column, self.answer_column = question_column, answer_column
         self.difficulty_column, self.encoding = difficulty_column, encoding
         self.predict, self.owner_column, self.holdout_by = predict, owner_column, holdout_by
+        self.group_column = group_column
         self.holdout: Holdout | None = None  # how the sources were split, if they were
         self.origin = 0, 0  # a step, and the prompts before it: a resume may change the prompts of a step
         self.task: Task = MathTask()  # of the sources that name none; the module puts its own here
@@ -140,30 +145,37 @@ class ProblemDataModule(LightningDataModule):
         wanted, self.tasks = (stage == "test" and _listed(self.test)) or _listed(self.val), {}
         needed = stage == "fit" or (_listed(self.train) and any(map(_is_holdout, wanted)))
         self._whole = self.read_training() if needed else {}
-        self._wanted = [None if _is_holdout(source) else self._read(source, training=False) for source in wanted]
+        sets = iter(self.read_sets(wanted)[0].items())
+        self._wanted = [None if _is_holdout(source) else next(sets) for source in wanted]
         self._arrange(stage, Holdout(self.holdout_by) if None in self._wanted else None)
         self._read_for = stage, self.task
 
     def read_training(self) -> dict[str, list[Problem]]:
         require(_listed(self.train), f"there is nothing to train on: set --data.train {_CURE}")
-        return self.read_sets(self.train, training=True)[0]
+        sets = self.read_sets(self.train, training=True)[0]
+        is_grouped = any(problem.group_value for problems in sets.values() for problem in problems)
+        require(
+            is_grouped or not self.group_column,
+            f"no row of --data.train has a value in {self.group_column!r}: correct --data.group_column",
+        )
+        return sets
 
     def read_sets(self, given: Sources, training: bool = False) -> tuple[dict[str, list[Problem]], bool]:
-        """The sources' problems by name, and whether `holdout` was among them."""
+        """The sources' problems by name, in their clusters, and whether `holdout` was among them."""
         sets: dict[str, list[Problem]] = {}
         sources = [source for source in _listed(given) if training or not _is_holdout(source)]
         for source in sources:
             name, problems = self._read(source, training)
             sets[_free_name(name, sets)] = problems
-        return sets, len(sources) < len(_listed(given))
+        return clustered(sets), len(sources) < len(_listed(given))
 
     def keep_split(self, stored: Holdout | None) -> None:
         """Hold out what a checkpoint's run did, whatever has become of the files since."""
         if not (self.holdout and self._read_for) or stored == self.holdout:
             return
-        # No problem up to the lowest cutoff was trained on, so a file that has only been renamed is safe.
+        # By content, no problem up to the lowest cutoff was trained on, so a file that has only been renamed is safe.
         known = dict(stored.cutoffs) if stored else {}
-        safe = min(known.values(), default=-1.0)
+        safe = min(known.values(), default=-1.0) if stored and stored.by == "content" else -1.0
         if stored:
             self._arrange(self._read_for[0], stored)
         if not stored or any(cutoff > safe for name, cutoff in stored.cutoffs.items() if name not in known):
@@ -198,7 +210,8 @@ class ProblemDataModule(LightningDataModule):
 
     def _read(self, source: Source, training: bool) -> tuple[str, list[Problem]]:
         task = self.task if source.task is None else make_task(source.task)
-        named = {f"{role}_column": getattr(self, f"{role}_column") for role in ("question", "answer", "difficulty")}
+        roles = ("question", "answer", "difficulty", "group")
+        named = {f"{role}_column": getattr(self, f"{role}_column") for role in roles}
         found = read_problems(source.source, golds=task.golds, training=training, encoding=self.encoding, **named)
         if warning := found.warning():
             log.warning(warning)
@@ -222,12 +235,13 @@ class ProblemDataModule(LightningDataModule):
                 log.info(f"{name} states no difficulty, so prompts are balanced by the length of their questions.")
             parts.append(TrainingPrompts(problems, size, derive_seed(self.seed, len(parts)) if parts else self.seed))
         self._mixture = Mixture(parts, [source.weight for source in _listed(self.train)])
-        trained = set(map(_key, self.train_problems)) if self.eval_sets else set()
+        evaluated = [problem for problems in self.eval_sets.values() for problem in problems]
+        related = iter(are_related(evaluated, self.train_problems))
         for name, problems in self.eval_sets.items():
-            if overlap := sum(_key(problem) in trained for problem in problems):
+            if overlap := sum(itertools.islice(related, len(problems))):
                 log.warning(
-                    f"{overlap} of the {len(problems)} validation problems in {name} overlap the training problems, "
-                    "so its accuracy will flatter the model."
+                    f"{overlap} of the {len(problems)} validation problems in {name} overlap the training problems "
+                    "or are related to them, so its accuracy will flatter the model."
                 )
 
     def prompts(self, step: int, stream: int | str = 0, count: int | None = None) -> list[Prompt]:

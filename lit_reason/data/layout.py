@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from lit_reason.data import choices, names
-from lit_reason.data.cells import Unusable, difficulty_of, gold_of, stored, text_of, unpack, whole_text
+from lit_reason.data.cells import Unusable, difficulty_of, gold_of, id_of, stored, text_of, unpack, whole_text
 from lit_reason.data.chats import answer_of, question_of, text_in, tools_of, turns_of
 from lit_reason.data.columns import Column, Columns
 from lit_reason.data.rows import Row, Skipped
@@ -42,6 +42,7 @@ class Layout:
             if golds not in (None, "tests") or self.wrong_answers:  # beside wrong answers, the right one is an option
                 self.answer = columns.used["answer"] = columns.used["gold"] if saved else self._find_answer()
         self.difficulty = columns.find("difficulty", names.DIFFICULTY if golds and not saved else ())
+        self.group = columns.find("group", names.GROUP if golds and not saved else ())
         stands_alone = is_named or saved or (self.has_chat() and golds in ("whole", *MAY_LACK_GOLD))
         self.lead_in = columns.find("lead-in", () if stands_alone else names.LEAD_IN)
         self.option_list = columns.find("options", () if self.option_columns else names.CHOICES)
@@ -110,7 +111,8 @@ class Layout:
         question = choices.list_options(question, options)
         chat, tools = self._chat(row, question, options), tools_of(self.tools(row))
         cells = {name: stored(cell) for name, cell in row.items()}
-        return Problem(question, gold, difficulty_of(self.difficulty(row)), tuple(chat), tools, cells)
+        difficulty = difficulty_of(self.difficulty(row))
+        return Problem(question, gold, difficulty, tuple(chat), tools, cells, group_value=id_of(self.group(row)))
 
     def _choice(self, row: Row, question: str, gold: str) -> tuple[list[str], str]:
         """The options, and the gold as their letter where it is a final answer."""

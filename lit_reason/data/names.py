@@ -30,6 +30,7 @@ BESIDE_TESTS = _ranks("text")  # MBPP's question
 DIFFICULTY = _ranks("difficulty difficulty_level; level; extra_info.difficulty extra_info.level")
 LEAD_IN = _ranks("body context passage instruction")
 CHOICES = _ranks("choices options answer_choices question.choices")
+GROUP = _ranks("conversation_id; dialogue_id; dialog_id; thread_id")
 SYSTEM, TOOLS = _ranks("system system_prompt"), _ranks("tools; functions")
 
 # In a table of saved responses, where `output` and the like are the model's.

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from lit_reason.data.cells import NOBODY
 from lit_reason.data.json_text import json_text
 from lit_reason.data.layout import Layout
 from lit_reason.data.layout_warnings import layout_warnings
 from lit_reason.data.rows import Row, Skipped
 from lit_reason.data.sources import OpenSource, Source
 from lit_reason.records import Problem
-
-_NOBODY = frozenset(["", "-", "?", "\\n", "n/a", "#n/a", "na", "<na>", "nan", "none", "null", "unknown"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +58,6 @@ class QuestionTable:
 
 def owner_key(value: Any) -> str | None:
     """Equal only for owners that are written alike. None for an empty one: two of those may be two people."""
-    if isinstance(value, str) and value.strip().casefold() in _NOBODY:
+    if isinstance(value, str) and value.strip().casefold() in NOBODY:
         return None
     return None if (key := json_text(value)) in ("null", "[]", "{}") else key

@@ -58,10 +58,16 @@ def read_problems(
     question_column: str | None = None,
     answer_column: str | None = None,
     difficulty_column: str | None = None,
+    group_column: str | None = None,
     encoding: str | None = None,
 ) -> ProblemSet:
     """Read a source. `training` picks the train split where there is a choice; `[:K]` keeps the first K problems."""
-    named = {"question": question_column, "answer": answer_column, "difficulty": difficulty_column}
+    named = {
+        "question": question_column,
+        "answer": answer_column,
+        "difficulty": difficulty_column,
+        "group": group_column,
+    }
     opened = OpenSource(source, named, training, encoding)
     columns, layout, unit = opened.columns, Layout(opened.columns, golds), opened.columns.table.unit
     problems: dict[int, Problem] = {}
