@@ -1,4 +1,4 @@
-"""An evaluation on disk: `settings.json`, and for each set a JSON Lines file with a row for each problem and sample."""
+"""An evaluation on disk: its settings, its checks, and for each set a row for each problem and sample."""
 
 import json
 import logging
@@ -7,9 +7,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 from urllib.parse import quote
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 SETTINGS_FILE = "settings.json"
+CHECKS_FILE = "checks.json"
 _DESCRIBED = ("prompt", "grader")  # in `made_by`, these are readable, and the others are fingerprints
 _SCORING = (*_DESCRIBED, "task's code")  # two evaluations that differ in these do not measure the same thing
 _IN_WORDS = {"problems": "the problems, their order or their golds", "weights": "the model's weights"}
@@ -57,16 +58,42 @@ class EvalSettings:
 
 
 @dataclass(frozen=True)
+class ProblemFacts:
+    """What a verdict needs to know of a problem, besides its rows."""
+
+    cluster: str = ""  # the same for related problems
+    columns: dict[str, str | float] = field(default_factory=dict)  # its short cells, to slice by
+    fault: Literal["cannot pass", "cannot fail"] | None = None  # whatever the reply is
+
+
+@dataclass(frozen=True)
+class Checks:
+    """What `checks.json` holds. An evaluation from before there was one has the defaults."""
+
+    finished: bool = True
+    doubts: list[str] = field(default_factory=list)  # about what was sampled, each a sentence with its cure
+    scorer_doubts: list[str] = field(default_factory=list)
+    slices: list[str] = field(default_factory=list)  # the columns that --slices named
+    problems: dict[str, list[ProblemFacts]] = field(default_factory=dict)  # by set
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """A finished evaluation. Each set's rows are in order of problem, then sample."""
 
     settings: EvalSettings
     sets: dict[str, list[EvalSample]]
     folder: Path = Path()
+    checks: Checks = field(default_factory=Checks)
+
+    @property
+    def doubts(self) -> list[str]:
+        return [*self.checks.doubts, *self.checks.scorer_doubts]
 
 
 _STRICT = ConfigDict(strict=True, revalidate_instances="always")  # pydantic takes no config for a bare dataclass
-_CHECKS = {kind: TypeAdapter(kind | None, config=_STRICT) for kind in list[Any]([EvalSettings, EvalSample])}
+_RECORD_TYPES = {kind: TypeAdapter(kind | None, config=_STRICT) for kind in list[Any]([EvalSettings, EvalSample])}
+_CHECKS_FILE_TYPE = TypeAdapter(Checks)
 
 
 class Unfinished(UserError):
@@ -78,6 +105,7 @@ class EvaluationWriter:
 
     def __init__(self, folder: Path, settings: EvalSettings) -> None:
         self.folder, self.settings = folder, settings
+        self._doubts: list[str] | None = None
         discard_if_outdated(folder, settings.made_by)
         if (folder / SETTINGS_FILE).exists():
             changes = "; ".join(describe_changes(read_settings(folder), settings).values())
@@ -102,6 +130,20 @@ class EvaluationWriter:
         with _rows_path(self.folder, set_name).open("ab") as file:
             append_records(file, samples)
 
+    def add_doubts(self, doubts: Iterable[str]) -> None:
+        """Call it before rows are added, even with no doubt. The evaluation is then unfinished until `finish`."""
+        if (doubts := list(doubts)) != self._doubts:
+            earlier = _read_checks(self.folder).doubts
+            self._write_checks(Checks(finished=False, doubts=list(dict.fromkeys(earlier + doubts))))
+            self._doubts = doubts
+
+    def finish(self, checks: Checks) -> None:
+        """The doubts under which any row was sampled stay, whatever samples the others."""
+        self._write_checks(replace(checks, doubts=_read_checks(self.folder).doubts))
+
+    def _write_checks(self, checks: Checks) -> None:
+        replace_file(self.folder / CHECKS_FILE, json.dumps({"version": FORMAT_VERSION, **vars(checks)}, default=vars))
+
     def whole_prompts(self, set_name: str) -> list[EvalSample]:
         rows = _read_rows(_rows_path(self.folder, set_name))
         counts = Counter(row.prompt for row in rows)
@@ -125,7 +167,7 @@ def discard_if_outdated(folder: Path, made_by: Mapping[str, str]) -> None:
         require(not any(_finished([folder])), f"{refusal}: choose a new --output")
         log.warning(f"{folder} starts anew, because something has changed since it was interrupted ({changed}).")
         # The settings go last, so that a kill leaves no rows without them.
-        for path in [*(_rows_path(folder, name) for name in stored.sets), folder / SETTINGS_FILE]:
+        for path in [*(_rows_path(folder, name) for name in stored.sets), folder / CHECKS_FILE, folder / SETTINGS_FILE]:
             path.unlink(missing_ok=True)
 
 
@@ -197,7 +239,25 @@ def _read_folder(folder: Path) -> Evaluation:
             list(Counter(row.problem for row in rows).values()) == [settings.samples] * problems,
             f"{path} does not hold {settings.samples} samples of {problems} problems: evaluate again into a new folder",
         )
-    return Evaluation(settings, sets, folder)
+    checks = _read_checks(folder)
+    if not checks.finished:
+        raise Unfinished(f"{folder} is unfinished (its task has not been tried on wrong replies): rerun its command")
+    require(
+        not checks.problems or {name: len(own) for name, own in checks.problems.items()} == settings.sets,
+        f"{folder / CHECKS_FILE} describes other problems than the rows: evaluate again into a new folder",
+    )
+    return Evaluation(settings, sets, folder, checks)
+
+
+def _read_checks(folder: Path) -> Checks:
+    if not (path := folder / CHECKS_FILE).exists():
+        return Checks()
+    try:
+        stored = json.loads(path.read_bytes())
+        require_version(path, stored["version"], FORMAT_VERSION)
+        return _CHECKS_FILE_TYPE.validate_python(stored)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} cannot be read: restore it, or evaluate again into a new folder") from error
 
 
 def _rows_path(folder: Path, set_name: str) -> Path:
@@ -226,7 +286,7 @@ def _checked(record: Any, stored: Any) -> Any:
     """The record, if its fields have the right types. Keys that it does not know are ignored."""
     known = {name: stored[name] for name in record.__dataclass_fields__ if name in stored}
     try:
-        return _CHECKS[record].validate_python(record(**known))
+        return _RECORD_TYPES[record].validate_python(record(**known))
     except ValidationError as error:
         fault = error.errors()[0]
         raise TypeError(f"{fault['loc'][0]} is {type(fault['input']).__name__}") from None
