@@ -227,7 +227,8 @@ class ReasoningModule(LightningModule):
         # With no group kept there is no update, but entropy and the sampler's gap are still watched on one.
         groups = report.kept or report.sampled[:1]
         advantages = report.advantages or [np.zeros(len(group.rollouts)) for group in groups]
-        learner = Learner(updater, *parts, max_gap, step, self.lag.weights_of if self.rollout.lag else None)
+        weights_of = self.lag.weights_of if self.rollout.lag else None
+        learner = Learner(updater, *parts, max_gap, step, weights_of, self.step_size.expected_kl(float(settings["lr"])))
         entropies, metrics = learner.learn(groups, advantages, report.budget)
         if "train/step_kl" in metrics:
             self.step_size.update(float(settings["lr"]), metrics["train/step_kl"])
@@ -258,7 +259,8 @@ class ReasoningModule(LightningModule):
         else:  # `validate` returns only what went through Lightning's own logging
             self.metrics_file.log_metrics(metrics, self.global_step)
             exact = {name: torch.tensor(value, dtype=torch.float64) for name, value in metrics.items()}
-            self.log_dict(exact, reduce_fx="max", sync_dist=True)
+            # Every rank has the same values. These two options together make Lightning neither reduce them nor warn.
+            self.log_dict(exact, reduce_fx="max", sync_dist=True, rank_zero_only=True)
 
     on_test_epoch_start, on_test_epoch_end = on_validation_epoch_start, on_validation_epoch_end
     test_step = validation_step

@@ -48,7 +48,8 @@ class Plateau(Callback):
             self._stop(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.state.fn == TrainerFn.FITTING and not pl_module.step_size.is_growing(trainer.global_step):
+        rising = pl_module.step_size.is_rising(pl_module.optim.adapts, trainer.global_step)
+        if trainer.state.fn == TrainerFn.FITTING and not rising:
             accuracy, tokens = validated(trainer, "accuracy"), validated(trainer, "tokens_per_problem")
             if self.reached(accuracy, tokens):
                 self._stop(trainer)

@@ -8,6 +8,7 @@ from lightning.pytorch import Callback
 _MEMORY = 0.7  # one step's KL is a noisy measure
 _FULL_STEPS = 4  # then the target falls as 1 / step: the plain waste goes first, and noise is soon most of a step
 _MOST_GROWTH = 30.0  # in one step
+_RISE = 1.5  # a rate that has settled wavers by less from step to step
 
 
 class StepSize(Callback):
@@ -17,16 +18,21 @@ class StepSize(Callback):
         self.state: dict[str, float] = {}
 
     def rate(self, target_kl: float, step: int, least: float) -> float:
-        """It never goes below the usual rate: over long rollouts in bf16, rounding alone can exceed the target."""
+        """It never goes below the usual rate."""
         if not self.state:
             return least
         target = target_kl * min(1, _FULL_STEPS / step)
         wanted = math.sqrt(target * self.state["squared_rate"] / self.state["kl"]) if self.state["kl"] else math.inf
         return max(least, min(wanted, _MOST_GROWTH * self.state["rate"]))
 
-    def is_growing(self, step: int) -> bool:
-        """The first steps are too small to gain anything."""
-        return bool(self.state) and step <= _FULL_STEPS
+    def expected_kl(self, rate: float) -> float | None:
+        return rate**2 * self.state["kl"] / self.state["squared_rate"] if self.state.get("squared_rate") else None
+
+    def is_rising(self, target_kl: float | None, step: int) -> bool:
+        """Whether the steps so far were too small to gain anything."""
+        if not (self.state and target_kl):
+            return False
+        return step <= _FULL_STEPS or self.rate(target_kl, step + 1, least=0) > _RISE * self.state["rate"]
 
     def update(self, rate: float, kl: float) -> None:
         sums = {name: _MEMORY * self.state.get(name, 0) + new for name, new in (("squared_rate", rate**2), ("kl", kl))}

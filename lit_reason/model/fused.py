@@ -15,7 +15,7 @@ from lit_reason.model.attention import Attend
 from lit_reason.model.lora import is_plain_lora
 from lit_reason.model.projections import Projections
 
-FUSED_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+FUSED_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 
 
 def can_fuse(model: PreTrainedModel) -> bool:
@@ -47,6 +47,7 @@ class _FusedLayer:
         attention, mlp = layer.self_attn, layer.mlp
         self.index, self.head_width, self.scale = attention.layer_idx, attention.head_dim, attention.scaling
         self.head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
+        self.rotates = getattr(attention, "use_rope", True)
         norms = (layer.input_layernorm, layer.post_attention_layernorm, *(self.head_norms or ()))
         self.norms, self.epsilon = [norm.weight for norm in norms], norms[0].variance_epsilon
         self.parts = (
@@ -57,6 +58,9 @@ class _FusedLayer:
         )
 
     def __call__(self, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], attend: Attend, **_: Any) -> Tensor:
+        if not self.rotates:  # some of SmolLM3's layers have no rotary embedding
+            cosine, sine = position_embeddings
+            position_embeddings = torch.ones_like(cosine), torch.zeros_like(sine)
         if isinstance(attend, FusedAttention):
             layer = DecoderLayer(self.index, [p.linears for p in self.parts], self.norms, self.epsilon, self.scale)
             return attend.decode_layer(layer, hidden, *position_embeddings)

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -23,7 +24,7 @@ from lit_reason.model.fused import can_fuse
 from lit_reason.model.lora import dequantised, fuse_adapters, round_merged
 from lit_reason.model.probe import probe_batch
 from lit_reason.model.scorer import Scorer, compute_in
-from lit_reason.model.shards import for_saving, laid_out_like, whole
+from lit_reason.model.shards import for_saving, laid_out_like, own_part, whole
 from lit_reason.model.source import ModelSource
 from lit_reason.records import MicroBatch
 from lit_reason.settings import PolicySettings
@@ -125,6 +126,27 @@ class Policy(nn.Module):
         """By their names in a Hugging Face model or a PEFT adapter."""
         named = self.model.named_parameters()
         return {name.replace(f".{TRAINED_ADAPTER}.", "."): p for name, p in named if p.requires_grad}
+
+    def copy_of_trained(self) -> list[Tensor]:
+        """This rank's part of each trained weight, on the host."""
+        return [own_part(weight.detach()).to("cpu", copy=True) for weight in self.trained_parameters().values()]
+
+    @contextmanager
+    def trained_set_to(self, other: list[Tensor]) -> Iterator[None]:
+        """Inside the block the policy has the weights of a `copy_of_trained`, which holds the policy's meanwhile."""
+        self._exchange(other)
+        try:
+            yield
+        finally:
+            self._exchange(other)
+
+    @torch.no_grad()
+    def _exchange(self, other: list[Tensor]) -> None:
+        for parameter, theirs in zip(self.trained_parameters().values(), other, strict=True):
+            ours = own_part(parameter.detach())
+            held = ours.clone()
+            ours.copy_(theirs)
+            theirs.copy_(held)
 
     def trained_state(self) -> dict[str, Tensor]:
         return {name: for_saving(parameter.detach()) for name, parameter in self.trained_parameters().items()}

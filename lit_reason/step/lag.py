@@ -7,15 +7,13 @@ Weights change only between two samplings, so every rollout runs to its end unde
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from lit_reason.errors import CleanStop
 from lit_reason.model.policy import Policy
-from lit_reason.model.shards import own_part
 from lit_reason.records import Prompt, Rollout
 from lit_reason.sampling.sampler import Request, Sampling
 from lit_reason.step.collector import Collector
@@ -54,7 +52,7 @@ class Lag:
             return
         with collector.stages("sync"):
             self._weights = {version: kept for version, kept in self._weights.items() if version == step - 1}
-            self._weights[step] = [part.to("cpu", copy=True) for part in _trained_parts(policy)]
+            self._weights[step] = policy.copy_of_trained()
         own = [prompt for prompts in rounds for prompt in collector.ranks.share(prompts)]
         requests = [request for request in collector.requests(own, group_size, limit_for) if request.limit]
         self._finished = 0
@@ -105,15 +103,9 @@ class Lag:
         if serving:
             serving.__exit__(type(error), error, error.__traceback__)
 
-    @contextmanager
-    def weights_of(self, policy: Policy, version: int) -> Iterator[None]:
+    def weights_of(self, policy: Policy, version: int) -> AbstractContextManager[None]:
         """Inside the block, the policy has the weights that sampled the last step's rollouts ahead."""
-        parts, other = _trained_parts(policy), self._weights.pop(version)
-        _exchange(parts, other)
-        try:
-            yield
-        finally:
-            _exchange(parts, other)
+        return policy.trained_set_to(self._weights.pop(version))
 
     def _leave(self) -> None:
         if self._serving:
@@ -147,15 +139,3 @@ class Lag:
 def _key(request: Request) -> _Key:
     """A callback may have changed the budget since, and then the prompt is sampled again."""
     return request.seeds, request.limit, request.prompt_tokens.tobytes()
-
-
-def _trained_parts(policy: Policy) -> list[Tensor]:
-    return [own_part(parameter.detach()) for parameter in policy.trained_parameters().values()]
-
-
-@torch.no_grad()
-def _exchange(ours: list[Tensor], theirs: list[Tensor]) -> None:
-    for one, other in zip(ours, theirs, strict=True):
-        held = one.clone()
-        one.copy_(other)
-        other.copy_(held)

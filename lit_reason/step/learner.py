@@ -16,13 +16,11 @@ from lit_reason.model.policy import Policy
 from lit_reason.ranks import Ranks
 from lit_reason.records import Group, MicroBatch
 from lit_reason.rl.losses import MAX_IMPORTANCE_WEIGHT, Loss, LossInputs, importance_weight, token_losses
-from lit_reason.rl.micro_batches import FILLER, TrainingSample, deal, pack
+from lit_reason.rl.micro_batches import TrainingSample, deal, pack
 from lit_reason.settings import OptimSettings
 from lit_reason.step.optimizer import Updater
 from lit_reason.step.stages import Stages
-
-_PROBED_ONE_IN = 4  # micro-batches are scored again to measure a step
-_MOST_CHANGE = 3.0  # of a token's log-prob, so that one rare token cannot decide the measure
+from lit_reason.step.step_kl import StepKL
 
 
 @dataclass(frozen=True)
@@ -48,6 +46,7 @@ class Learner:
     max_gap: float = math.inf  # the sampler's
     step: int = 1
     weights_of: Callable[[Policy, int], AbstractContextManager[None]] | None = None  # an earlier version's, under lag
+    expected_kl: float | None = None
 
     def learn(
         self, groups: Sequence[Group], advantages: Sequence[np.ndarray], budget: int
@@ -55,7 +54,7 @@ class Learner:
         """Take a step's updates. Gives the entropies of this rank's rollouts, and metrics over all ranks."""
         self._entropies: dict[tuple[int, int], np.ndarray] = {}
         self._sums: Counter[str] = Counter()  # over this rank's tokens
-        self._probes: list[tuple[list[TrainingSample], Tensor]] = []  # with their old log-probs
+        step_kl = StepKL(self.policy, self.temperature, self.ranks) if self.optim.adapts else None
         with self.stages("score"):  # under FSDP no such pass may come between a backward pass and its update
             lagged = self._check_lagged(groups) if self.weights_of else {}
             updates = self._score(self._plan(groups, advantages, budget))
@@ -64,9 +63,8 @@ class Learner:
             with self.stages("learn"):
                 outputs = self.policy.scorer.in_turn([scored.batch for scored in passes], self.temperature)
                 for number, (scored, (new, entropies)) in enumerate(zip(passes, outputs, strict=True)):
-                    place = number * self.ranks.size + self.ranks.rank  # among all ranks' micro-batches
-                    if self.optim.adapts and passes is updates[0] and place % _PROBED_ONE_IN == 0:
-                        self._probes.append((scored.samples, new.detach().cpu()))
+                    if step_kl and passes is updates[0]:
+                        step_kl.keep(number, scored.samples, new)
                     with self.updater.accumulating(scored is not passes[-1]):
                         self._backward(scored, new, entropies)
             if passes is updates[0] and self.max_gap < math.inf:  # no weight has moved yet
@@ -75,25 +73,12 @@ class Learner:
                 norms.append(self.updater.update())
         sums = self.ranks.total(self._sums)
         self._refuse_stale(sums)
-        moved = self._moved() if self.optim.adapts and np.isfinite(norms).any() else {}
-        return self._entropies, self._metrics(sums, norms) | lagged | moved
-
-    @torch.no_grad()
-    def _moved(self) -> dict[str, float]:
-        """The KL of a rollout from the step's starting weights to the new ones, on a share of the micro-batches.
-
-        The share is the same on any number of ranks, so few ranks hold it, and it is dealt again.
-        """
-        sums, probes = Counter[str](), [probe for own in self.ranks.gather(self._probes) for probe in own]
-        probes += [([FILLER], torch.zeros(1))] * (-len(probes) % self.ranks.size)
-        with self.stages("score"):
-            for samples, old in self.ranks.share(probes):
-                new, _ = self.policy.scorer(pack(samples, self.policy.device), self.temperature)
-                if samples[0].key:
-                    kl: Any = ((new - old.to(new)).abs().clamp(max=_MOST_CHANGE).square() / 2).sum().item()
-                    sums.update(kl=kl, rollouts=len(samples))
-        sums = self.ranks.total(sums)
-        return {"train/step_kl": sums["kl"] / sums["rollouts"]} if math.isfinite(sums["kl"]) else {}
+        metrics = self._metrics(sums, norms) | lagged
+        if step_kl and np.isfinite(norms).any():
+            with self.stages("score"):
+                moved = step_kl.measure(self.expected_kl)
+            metrics |= {"train/step_kl": moved} if math.isfinite(moved) else {}
+        return self._entropies, metrics
 
     def _plan(
         self, groups: Sequence[Group], advantages: Sequence[np.ndarray], budget: int

@@ -47,6 +47,7 @@ def gradients(model):
 def test_samples_logprobs_and_gradients_are_the_plain_models(model_type, checkpointing, tmp_path, monkeypatch):
     monkeypatch.setattr(library, "_SMALL", 1024)  # so that tiny tensors too come from malloc
     changes = {"llama": {"attention_bias": True, "mlp_bias": True}, "qwen2": {"tie_word_embeddings": True}}
+    changes["smollm3"] = {"no_rope_layers": [1, 0]}
     dtype = torch.float16 if model_type == "mistral" else torch.bfloat16
     base = save_narrow_model(tmp_path / "base", model_type, dtype, **changes.get(model_type, {}))
     adapter = save_trained_adapter(base, tmp_path / "adapter")

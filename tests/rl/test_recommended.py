@@ -47,6 +47,16 @@ def test_the_rate_grows_to_its_target_and_then_falls_with_the_root_of_the_step()
     assert rates[15] == pytest.approx(1e-3)
 
 
+def test_a_rate_is_rising_until_it_has_reached_its_target():
+    size, rising = StepSize(), []
+    for step in range(1, 9):
+        rate = size.rate(0.4, step, least=1e-12)
+        size.update(rate, kl=1e5 * rate**2)
+        rising.append(size.is_rising(0.4, step))
+    assert rising == [True] * 7 + [False]  # 30 ** 6 / 1e12 is 7.3e-4, and step 8 wants 1.4e-3
+    assert not size.is_rising(None, 1)
+
+
 def test_the_rate_never_falls_below_the_usual_one():
     size = StepSize()
     size.update(1e-5, kl=50)

@@ -95,6 +95,10 @@ def test_two_ranks_give_one_process_gradients(config, ranks, name):
                 assert row[column] == pytest.approx(one[column], rel=1e-2, abs=1e-8), (strategy, column)
 
 
+def test_no_collective_is_given_a_tensor_that_may_be_off_the_gpu(ranks):
+    assert [seen["stray collectives"] for seen in ranks] == [[], []]
+
+
 def test_weights_reference_and_optimiser_are_sharded(ranks):
     for seen in ranks:
         for part in ("policy", "reference", "moments"):

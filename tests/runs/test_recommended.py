@@ -8,6 +8,7 @@ from lit_reason import ReasoningModule
 from lit_reason.errors import CleanStop
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from tests.guesser import fit, save_guesser, save_problems
+from tests.runs.long_replies import learning_rates
 from tests.tiny import read_metrics
 
 pytestmark = pytest.mark.slow
@@ -52,6 +53,12 @@ def test_it_finds_its_own_rate_and_budget_and_a_resume_keeps_them(dawdler, tmp_p
         assert [row[name] for row in parts] == pytest.approx([row[name] for row in whole])
     assert [row["train/lr"] for row in whole[:2]] == pytest.approx([1e-6, 3e-5])
     assert whole[0]["budget/tokens"] == 40 > whole[1]["budget/tokens"]
+
+
+def test_bf16_finds_the_rate_of_float32_on_long_replies(tmp_path):
+    wide, narrow = (learning_rates(tmp_path, 1500, precision, steps=4) for precision in ("32-true", "bf16-mixed"))
+    assert wide[-1] > 50 * wide[0]
+    assert narrow == pytest.approx(wide, rel=0.3)
 
 
 def test_the_steps_that_find_the_rate_are_no_plateau(dawdler, tmp_path):

@@ -8,6 +8,7 @@ import pickle
 import shutil
 import signal
 import sys
+import traceback
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from unittest import mock
@@ -185,12 +186,36 @@ def launch(config, port, vllm_urls):
             process.kill()
 
 
+def _watch_collectives():
+    """Gives a list that collects the calls which NCCL might refuse. Gloo takes a CPU tensor, and hides the fault.
+
+    Only torch's own code, which reduces weights and gradients, and Lightning's flags are sure to be on the GPU.
+    """
+    stray = []
+
+    def watched(collective):
+        def call(*arguments, **named):
+            stack = traceback.extract_stack()[:-1]
+            by_torch = stack[-1].filename.startswith(str(Path(torch.__file__).parent))
+            on_root_device = {"reduce_boolean_decision", "_broadcast_sigterm_tensor"} & {each.name for each in stack}
+            if not (by_torch or on_root_device):
+                stray.append([each.name for each in stack[-8:]])
+            return collective(*arguments, **named)
+
+        return call
+
+    names = "all_reduce reduce broadcast all_gather all_gather_into_tensor gather scatter reduce_scatter all_to_all"
+    for name in names.split():
+        setattr(torch.distributed, name, watched(getattr(torch.distributed, name)))
+    return stray
+
+
 def _as_rank(config, rank, port, vllm_urls):
     """With the environment that torchrun gives."""
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     meeting = {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in (ranks | meeting).items()}, GLOO_SOCKET_IFNAME="lo")
-    seen = {}
+    seen = {"stray collectives": _watch_collectives()}
     for strategy in STRATEGIES:
         flag = f"--trainer.strategy={strategy}"
         for name in SCENARIOS:
@@ -199,6 +224,7 @@ def _as_rank(config, rank, port, vllm_urls):
         seen[strategy, "status"] = _break_and_resume(config, rank, strategy)
     fit(config, "one then two", "--config=fsdp", *VALIDATING, ckpt_path="last", trainer__max_steps=3)
     lit_reason("validate", "--config=fsdp", ckpt_path="one/checkpoints/last.ckpt", output="validated")
+    lit_reason("validate", "--trainer.strategy=ddp", ckpt_path="one/checkpoints/last.ckpt", output="validated by ddp")
     seen["full disk"] = _save_shards(config, rank)
     seen["own trainer"] = _save_shards_from_python()
     seen["loading"] = {name: _peak_while_loading(name) for name in ("large", "large-adapter")}
