@@ -1,15 +1,14 @@
 """How N problems are put to a chat model, a thinking model or a base model."""
 
-import functools
 import hashlib
 import logging
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import date
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
-from lit_reason.errors import UserError, require
+from lit_reason.errors import require
+from lit_reason.grading.chat_template import ASKING, PROBE, ChatTemplate, without_system_role
 from lit_reason.grading.reply import defuse
 from lit_reason.grading.thinking import ThinkingMarks
 from lit_reason.records import Chat, Message
@@ -23,10 +22,12 @@ INSTRUCTION = (
     "Solve the problems in order. Start each solution with a header like `### Problem 1`, and end it with a line like "
     "`Answer1: \\boxed{...}` before you begin the next."
 )
-_BRIEF = " Be brief: use as few words as you can."
-_PROBE, _SYSTEM_PROBE = "probe", "Heed this system message."
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_DAY = date(2024, 7, 26)  # some templates would write today's, and a resume or a second evaluation would differ
+_BRIEF = "Be brief: use as few words as you can."
+_SWITCH_IN_TEXT = re.compile(r"<?/(?:no_?)?think>?")
+
+
+class _AddedSystem(dict[str, str]):
+    """A system message of ours, in a chat that had none."""
 
 
 @dataclass
@@ -60,8 +61,9 @@ class PromptFormat:
     brief_text: str = field(default="", kw_only=True)  # so that a subclass's own fields keep their places
 
     def messages(self, questions: Sequence[str]) -> list[Message]:
-        turns = [("system", self.instruction + _BRIEF * self.brief)]
-        example, size = self.example or [], len(questions)
+        turns = []
+        example = self.example or []
+        size = len(questions)
         # All of it whatever N is, or a manner learned at one N would not carry over to another.
         for shown in (example[start : start + size] for start in range(0, len(example), size)):
             solutions = (
@@ -69,7 +71,9 @@ class PromptFormat:
                 for i, worked in enumerate(shown, 1)
             )
             turns += [("user", listed([worked.question for worked in shown])), ("assistant", "\n\n".join(solutions))]
-        return [{"role": role, "content": content} for role, content in [*turns, ("user", listed(questions))]]
+        turns.append(("user", listed(questions)))
+        system = _AddedSystem(role="system", content=self._with_brief(self.instruction))
+        return [system, *({"role": role, "content": content} for role, content in turns)]
 
     def around(self, chat: list[Message]) -> list[Message]:
         """The chat of any other task than math. It stays as it is, but for an instruction that the user has set."""
@@ -78,18 +82,21 @@ class PromptFormat:
             not (own or self.example),
             "--prompt.example and --prompt classes are for math: with another task, put your wording in the data",
         )
-        added = (self.instruction * (self.instruction != INSTRUCTION) + _BRIEF * self.brief).strip()
-        if added and chat[0]["role"] == "system":
+        instruction = "" if self.instruction == INSTRUCTION else self.instruction
+        added = self._with_brief(instruction).strip()
+        if not added:
+            return chat
+        if chat[0]["role"] == "system":
             return [chat[0] | {"content": f"{chat[0]['content']}\n\n{added}"}, *chat[1:]]
-        return [{"role": "system", "content": added}, *chat] if added else chat
+        if instruction:
+            return [_AddedSystem(role="system", content=added), *chat]
+        return _after_question(chat, added)  # a system message would take the place of the model's own
 
     def with_brief_text(self, chat: list[Message]) -> list[Message]:
-        if not self.brief_text:
-            return chat
-        last = max((index for index, turn in enumerate(chat) if turn["role"] == "user"), default=len(chat) - 1)
-        said, added = chat[last]["content"], f"\n\n{self.brief_text}"
-        said = said + added if isinstance(said, str) else [*said, {"type": "text", "text": added}]
-        return [*chat[:last], chat[last] | {"content": said}, *chat[last + 1 :]]
+        return _after_question(chat, self.brief_text) if self.brief_text else chat
+
+    def _with_brief(self, instruction: str) -> str:
+        return f"{instruction} {_BRIEF}" if self.brief else instruction
 
     @property
     def fingerprint(self) -> str:
@@ -101,77 +108,94 @@ class PromptFormat:
 class PromptEncoder:
     """A format bound to one tokenizer."""
 
+    checks_switch = True  # a chat whose own text overrides `thinking` is refused
+
     def __init__(self, wording: PromptFormat, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int]) -> None:
-        self.wording, self.tokenizer = wording, tokenizer
+        self.wording = wording
+        self.tokenizer = tokenizer
         require(
             tokenizer.chat_template or wording.template != "chat",
             "the model has no chat template: set --prompt.template=plain",
         )
         self.chat = wording.template == "chat" or (wording.template == "auto" and self._is_chat_model(stop_ids))
+        self.marks = ThinkingMarks.of(tokenizer)
+        self._template = ChatTemplate(tokenizer) if self.chat else None
         self._control = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         bos = tokenizer.bos_token_id
-        self._bos = [bos] if tokenizer.encode(_PROBE)[0] == bos else []
-        self.marks, asking = ThinkingMarks.of(tokenizer), [{"role": "user", "content": _PROBE}]
-        self._shows_system = True
-        self._shows_system = _SYSTEM_PROBE in self.render(
-            Chat([{"role": "system", "content": _SYSTEM_PROBE}, *asking], True)
-        )
-        _, asked, opening = self.marks.standardised(self.render(Chat(asking, wording.thinking))).rpartition(_PROBE)
+        self._bos = [bos] if tokenizer.encode(PROBE)[0] == bos else []
+
+        on = self._render(Chat(ASKING, True))
+        off = self._render(Chat(ASKING, False))
+        _, asked, opening = self.marks.standardised(on if wording.thinking else off).rpartition(PROBE)
         require(asked, "the model's chat template leaves a turn's text out: set --prompt.template=plain")
         self.in_think = opening.rfind("<think>") > opening.rfind("</think>")  # a reply starts inside a think block
+        self._opening_when_off = off.rpartition(PROBE)[2]
         # What results say of the thinking. A base model's is ours to open or not.
-        self.ignores_switch = self.chat and self.render(Chat(asking, True)) == self.render(Chat(asking, False))
+        self.ignores_switch = self.chat and on == off
         self.thinking = wording.thinking or self.ignores_switch
         if self.ignores_switch and not wording.thinking:
             log.warning("--prompt.thinking=false changes nothing in this model's chat template, so it is ignored.")
+        # A thinking model's own system message may be all that asks it to think.
+        thinks = on != off or "<think>" in self.marks.standardised(on)
+        self._keeps_default_system = bool(self._template and self._template.has_default_system and thinks)
 
     def starts_in_think(self, stopped: bool) -> bool:
         """Nothing tells a base model to close the block that we opened, so its stopping does."""
         return self.in_think and (self.chat or not stopped)
 
     def render(self, chat: Chat) -> str:
-        messages = with_users_text(chat.messages, self._as_text)
-        if self.chat:
-            return self._render_chat(replace(chat, messages=messages))
-        require(not chat.tools, "only a chat template can show the model its tools: use a chat model")
-        end = self.tokenizer.eos_token or ""  # after the example, so that a base model sees where to stop
-        labels = ["" if turn["role"] == "system" else f"{turn['role'].title()}:\n" for turn in messages]
-        turns = (
-            f"{a}{m['content']}{end * (m['role'] == 'assistant')}\n\n" for a, m in zip(labels, messages, strict=True)
-        )
-        return "".join(turns) + "Assistant:\n" + "<think>\n" * (chat.thinking and not self.wording.example)
+        messages = chat.messages
+        if self._keeps_default_system and isinstance(messages[0], _AddedSystem):
+            messages = without_system_role(messages)
+        chat = replace(chat, messages=with_users_text(messages, self._as_text))
+        text = self._render(chat)
+        if self.checks_switch and self.chat and not self.ignores_switch:
+            self._require_switch(chat, text)
+        return text
 
     def encode(self, chat: Chat) -> list[int]:
         """With exactly one BOS token where the model uses one, whether or not its template writes it."""
         tokens = self.tokenizer.encode(self.render(chat), add_special_tokens=False, verbose=False)
         return tokens if tokens[:1] == self._bos else self._bos + tokens
 
-    def _render_chat(self, chat: Chat) -> str:
-        from jinja2 import TemplateError
+    def _render(self, chat: Chat) -> str:
+        if not self._template:
+            return self._render_plain(chat)
+        text = self._template.render(chat)
+        return text if chat.thinking else self.marks.closed(text)  # some templates have no switch
 
-        options: dict[str, Any] = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": chat.thinking}
-        template = self.tokenizer.get_chat_template(tools=list(chat.tools) or None)
-        options["chat_template"] = _TODAY.sub(lambda call: repr(_DAY.strftime(call[2])), template)
-        apply = functools.partial(self.tokenizer.apply_chat_template, tools=list(chat.tools) or None, **options)
-        try:
-            try:
-                text = apply(messages := chat.messages if self._shows_system else without_system_role(chat.messages))
-            except TemplateError:  # some templates skip a system message, and others refuse it
-                text = apply(messages := without_system_role(chat.messages))
-        except (TemplateError, TypeError, ValueError) as error:
-            raise UserError(f"the model's chat template refuses a chat ({error}): correct its turns") from error
+    def _render_plain(self, chat: Chat) -> str:
         require(
-            not chat.tools or text != apply(messages, tools=None),
-            "the model's chat template leaves the tools out: use a model that takes tools, or describe them in a turn",
+            not (chat.tools or any(turn.get("tool_calls") for turn in chat.messages)),
+            "only a chat template can show the model its tools: use a chat model",
         )
-        return text if chat.thinking else self.marks.closed(text)  # some templates ignore `enable_thinking`
+        text = ""
+        for turn in chat.messages:
+            label = "" if turn["role"] == "system" else f"{turn['role'].title()}:\n"
+            # After the example, so that a base model sees where to stop.
+            end = (self.tokenizer.eos_token or "") if turn["role"] == "assistant" else ""
+            text += f"{label}{turn['content']}{end}\n\n"
+        opening = "<think>\n" if chat.thinking and not self.wording.example else ""
+        return f"{text}Assistant:\n{opening}"
+
+    def _require_switch(self, chat: Chat, text: str) -> None:
+        """Some templates obey a word in the chat rather than the switch, on a server too."""
+        words = [word for turn in chat.messages for word in _SWITCH_IN_TEXT.findall(str(turn.get("content")))]
+        if not words or text != self._render(replace(chat, thinking=not chat.thinking)):
+            return
+        thinks = not text.endswith(self._opening_when_off)
+        require(
+            thinks == chat.thinking,
+            f"the model's chat template turns thinking {'on' if thinks else 'off'} where a chat holds {words[0]}: "
+            f"take that out of the chats, or set --prompt.thinking={str(thinks).lower()}",
+        )
 
     def _is_chat_model(self, stop_ids: Collection[int]) -> bool:
         """Some base models ship a chat template. They give themselves away by not stopping where its turns end."""
         if not self.tokenizer.chat_template:
             return False
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
-        ending = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition(_PROBE)[2]
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PROBE}]
+        ending = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition(PROBE)[2]
         marks = set(self.tokenizer.encode(ending, add_special_tokens=False)) & set(self.tokenizer.added_tokens_decoder)
         return not marks or not marks.isdisjoint(stop_ids)
 
@@ -201,9 +225,9 @@ def with_users_text(messages: list[Message], change: Callable[[str], str]) -> li
     return [m | {"content": change(m["content"])} if own else m for m, own in zip(messages, theirs, strict=True)]
 
 
-def without_system_role(messages: list[Message]) -> list[Message]:
-    """A system message becomes the start of the next turn."""
-    if messages[0]["role"] != "system":
-        return messages
-    system, first, *rest = messages
-    return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+def _after_question(chat: list[Message], text: str) -> list[Message]:
+    last = max((index for index, turn in enumerate(chat) if turn["role"] == "user"), default=len(chat) - 1)
+    said = chat[last]["content"]
+    added = f"\n\n{text}"
+    said = said + added if isinstance(said, str) else [*said, {"type": "text", "text": added}]
+    return [*chat[:last], chat[last] | {"content": said}, *chat[last + 1 :]]

@@ -8,7 +8,7 @@ from typing import Any
 
 from lit_reason.client.endpoints import NOT_TEXT, Refusal, TryAgain
 from lit_reason.errors import UserError, require
-from lit_reason.grading.prompt_format import without_system_role
+from lit_reason.grading.chat_template import without_system_role
 from lit_reason.records import Message
 from lit_reason.sampling.sampler import Request, Sampling, TextRollout
 
@@ -21,8 +21,11 @@ _RAW_TEXT = {"skip_special_tokens": False, "spaces_between_special_tokens": Fals
 _THINKING_OFF = {
     "reasoning_effort": "none",
     "thinking": {"type": "disabled"},
-    "chat_template_kwargs": {"enable_thinking": False},
+    "chat_template_kwargs": {"enable_thinking": False, "thinking": False},
 }
+_THINKING_ON = {"thinking": {"type": "enabled"}, "chat_template_kwargs": {"enable_thinking": True, "thinking": True}}
+# These think only if they are given an effort. To any other model, one would change how much it thinks.
+_EFFORTS = {r"gpt-5\.\d": "medium", r"mistral-(medium|small)": "high"}
 _EMPTY_THOUGHT, _MARKUP = 4, 64  # the most tokens in an empty think block, and in all that a server strips from a reply
 _OVERFLOW = re.compile(
     r"(?i)context[ _](length|size|window)|max_model_len|maximum model length|too long|tokens\W* is too large"
@@ -40,6 +43,7 @@ class Dialect:
     """What a server accepts. It starts with every setting, and gives up only those that the server refuses."""
 
     model: str
+    effort: str | None = None  # the `reasoning_effort` that turns its thinking on
     left_out: set[str] = field(default_factory=set)
     limit_name: str = "max_tokens"
     system_role: bool = True
@@ -51,7 +55,9 @@ class Dialect:
         if chat := request.chat:
             merged = not self.system_role and chat.messages[0]["role"] == "system"
             body["messages"] = _openai_messages(without_system_role(chat.messages) if merged else chat.messages)
-            body |= {"chat_template_kwargs": {"enable_thinking": True}} if chat.thinking else _THINKING_OFF
+            body |= _THINKING_ON if chat.thinking else _THINKING_OFF
+            if chat.thinking and self.effort:
+                body["reasoning_effort"] = self.effort
             if chat.tools:
                 body["tools"] = [{"type": "function", "function": tool.get("function", tool)} for tool in chat.tools]
         else:
@@ -77,8 +83,15 @@ class Dialect:
         spare = set(sorted(switches, key=lambda name: name not in named)[:1]) if len(switches) > 1 else set()
         unnamed = optional - {"temperature", "top_p", "seed", *_STANDARD} or spare
         dropped = named & (optional | spare) or (set() if named & {*chosen, *switches} else unnamed)
+        if "reasoning_effort" in optional and (len(dropped) > 1 or named & chosen):
+            dropped -= {"reasoning_effort"}  # the model would stop thinking, so the effort goes last
         self.left_out |= dropped
         return bool(dropped)
+
+
+def effort_for(identity: str) -> str | None:
+    """By the model's name, or the path of its weights."""
+    return next((effort for name, effort in _EFFORTS.items() if re.search(name, identity.lower())), None)
 
 
 def _openai_messages(messages: list[Message]) -> list[Message]:
@@ -191,7 +204,10 @@ def _parts(message: dict[str, Any]) -> tuple[str, str]:
     for name, arguments in map(_name_and_arguments, message.get("tool_calls") or ()):
         call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
         said.append(f"<tool_call>\n{call}\n</tool_call>")
-    return _joined(message.get("reasoning_content") or message.get("reasoning")), "\n".join(filter(None, said))
+    reasoning = _joined(message.get("reasoning_content") or message.get("reasoning"))
+    if isinstance(message.get("content"), list):  # Mistral's reasoning is a part of the content
+        reasoning += "".join(_joined(part.get("thinking")) for part in message["content"])
+    return reasoning, "\n".join(filter(None, said))
 
 
 def _joined(content: str | list[dict[str, Any]] | None) -> str:

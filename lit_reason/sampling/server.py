@@ -17,6 +17,7 @@ from lit_reason.sampling.openai_api import (
     NO_SWITCH,
     NO_TOOLS,
     Dialect,
+    effort_for,
     explained,
     has_thought,
     is_overflow,
@@ -70,7 +71,7 @@ class ServerSampler(Sampler):
         model, self._cards = self._find(name)
         if model != name and not self.model:
             log.warning(f"The server's only model, {model!r}, is taken to be {name}: check that it is.")
-        self._dialect = Dialect(model)
+        self._dialect = Dialect(model, effort_for(" ".join([model, *self._cards])))
 
     def identity(self) -> str:
         return " ".join([self._dialect.model, *sorted(self._cards)])

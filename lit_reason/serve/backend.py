@@ -46,6 +46,7 @@ class Backend:
     def __init__(self, solver: Solver) -> None:
         self.solver, sampler = solver, solver.module.collector.sampler
         self.name = str(solver.module.policy_settings.name)
+        solver.module.collector.encoder.checks_switch = False  # a caller may switch the thinking, as on any server
         self.server = sampler if isinstance(sampler, ServerSampler) else None
         vllm = sampler.servers if isinstance(sampler, VllmSampler) else None
         replicas = getattr(self.server or vllm, "replicas", None)

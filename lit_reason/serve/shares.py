@@ -48,7 +48,11 @@ def sections(
         names_another = any(1 <= each <= count for each in mentioned - {number})
         quotes = any(len(other) >= _QUOTE and other in own and other not in question for other in questions)
         is_own = in_order and has_end and not (piece.error or names_another or quotes)
-        yield Said(own) if is_own and task.read(own, 1, lenient=True)[0][0].answer == piece.answer else None
+        yield (
+            Said(own)
+            if is_own and task.read(own, 1, lenient=True, questions=[question])[0][0].answer == piece.answer
+            else None
+        )
 
 
 def _header_numbers(spoken: str, fenced: bool) -> list[int]:

@@ -63,6 +63,7 @@ class ReplyReader:
             stopped=stopped,
             in_think=in_think,
             lenient=self.lenient,
+            questions=[problem.question for problem in prompt.problems],
         )
         # The stop token goes with the last segment.
         spans = [

@@ -18,7 +18,7 @@ from tests.tiny import byte_tokenizer
 
 TOKENIZER = byte_tokenizer(words=["Answer", "### Problem"])
 SWITCHES = {
-    "chat_template_kwargs": {"enable_thinking": False},
+    "chat_template_kwargs": {"enable_thinking": False, "thinking": False},
     "reasoning_effort": "none",
     "thinking": {"type": "disabled"},
 }
@@ -211,6 +211,29 @@ def test_thinking_off_is_refused_where_it_changed_nothing(message, usage, thinks
                 chat(server, thinking=False)
         else:
             assert chat(server, thinking=False).text.endswith("5")
+
+
+@pytest.mark.parametrize(
+    ("card", "effort"),
+    [
+        ({"id": "gpt-5.1"}, "medium"),
+        ({"id": "m", "root": "mistralai/Mistral-Medium-3.5-128B"}, "high"),
+        ({"id": "gpt-oss-20b"}, None),
+    ],
+)
+def test_thinking_is_turned_on_for_each_family_and_outlives_a_refusal_of_other_fields(card, effort):
+    with FaultyServer(str, models=[card], refuse=lambda body: "top_k" in body and (400, "Bad request")) as server:
+        chat(server)
+    first, last = server.requests
+    assert first["chat_template_kwargs"] == {"enable_thinking": True, "thinking": True}
+    assert first["thinking"] == {"type": "enabled"}
+    assert last.get("reasoning_effort") == effort
+
+
+def test_mistrals_reasoning_is_read_from_its_content():
+    parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, {"type": "text", "text": "5"}]
+    with replying({"content": parts}) as server:
+        assert chat(server).text == "<think>Hm.</think>5"
 
 
 def test_a_stray_end_of_thought_among_plain_replies_stops_nothing():

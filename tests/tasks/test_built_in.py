@@ -152,7 +152,7 @@ def test_one_chat_goes_untouched_and_several_share_their_start():
 def test_only_wording_that_the_user_has_set_is_added():
     task, problem = make_task("exact"), chatting("a?", SYSTEM)
     assert task.prompt([problem], PromptFormat(instruction="Go."))[0]["content"] == "You sort mail.\n\nGo."
-    assert task.prompt([Problem("a?", "")], PromptFormat(brief=True))[0]["content"].startswith("Be brief")
+    assert task.prompt([Problem("a?", "")], PromptFormat(brief=True))[0]["content"].startswith("a?\n\nBe brief")
     with pytest.raises(UserError, match="are for math"):
         task.prompt([problem], PromptFormat(example=[WorkedProblem("1+1?", "Two.", "2")]))
 
