@@ -33,7 +33,7 @@ _LEARNING = (*_SIGNAL, "--data.", "--rollout.", "--budget.", "--optim.", "traini
 # What a config from before these flags stood for.
 _ADDED: dict[str, Any] = {"--budget.force_answer": False, "--budget.answer_tokens": None, "--prompt.brief_text": ""}
 _ADDED |= dict.fromkeys(("--task.url", "--task.model", "--task.workers", "--optim.target_kl", "--plateau.patience"))
-_ADDED |= {"--margin": 0.02}
+_ADDED |= {"--margin": 0.02, "--data.group_column": None}
 
 
 def stored_config(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def _flags(config: Mapping[str, Any], prefix: str = "--") -> Iterator[tuple[str,
     for name, value in config.items():
         if isinstance(value, dict) and (prefix == "--" or name == "init_args"):
             yield from _flags(value, prefix if name == "init_args" else f"{prefix}{name}.")
-        else:
+        elif name != "holdout_by":  # a checkpoint keeps its own split
             yield f"{prefix}{name}", value
 
 

@@ -243,6 +243,7 @@ class ReasoningModule(LightningModule):
         self.collector.progress = self.global_step, self.trainer.max_steps
         how = self.budget.eval_limit, self.source.stop_ids, self.budget.forcing, self.eval_sample
         self.evaluator = Evaluator(folder, settings, self.collector, *how)
+        self.evaluator.data = self.data
         if self.trainer.should_stop:
             self.lag.stop()
         self._evaluating = self.serving()

@@ -75,6 +75,7 @@ class Sampler(ABC):
     needs_tokenizer = True  # if not, no file of the model is read: it gets each `Request.chat` and gives `TextRollout`s
     max_gap = math.inf  # the mean distance from the trainer's log-probs at which a step is refused
     workload = Workload()  # set before `serving`
+    doubts: Sequence[str] = ()  # why its replies may not be the named model's: sentences that go on a model card
 
     def __enter__(self) -> Self:
         return self

@@ -172,6 +172,10 @@ class VllmSampler(Sampler):
                 f"{copies[0]} is quantised, so its weights cannot be checked, and it may not have been started on "
                 f"{policy.source.base}. If it serves a quantised copy, results will be wrong: restart it on that one."
             )
+            self.doubts = [
+                "The borrowed vLLM is quantised, so its weights could not be checked, and may be another model's. "
+                "Restart it on the model in --policy.name."
+            ]
         compared = self.checksums and not quantised
         if rank:
             trained = ((name, whole(weight.detach())) for name, weight in policy.trained_parameters().items())

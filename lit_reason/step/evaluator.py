@@ -11,6 +11,7 @@ from lit_reason.records import EvalPrompt, EvalSample, Group, Rollout
 from lit_reason.sampling.sampler import Sampling
 from lit_reason.step import fingerprints
 from lit_reason.step.allowance import Allowance
+from lit_reason.step.checking import finish_evaluation
 from lit_reason.step.collector import Collector
 from lit_reason.step.forcing import Forcing
 from lit_reason.step.replies import prompt_length
@@ -49,6 +50,7 @@ def evaluation_settings(module: Any, checkpoint: object, step: int) -> EvalSetti
 class Evaluator:
     """Every rank calls each method, and rank 0 writes."""
 
+    data: Any
     allowance: Allowance | None = None
     given_up = False  # the allowance did not last, so the evaluation stays unfinished
 
@@ -98,12 +100,16 @@ class Evaluator:
             new_rows += rows
             self._count(prompt.set_name, rows)
             if self.writer:
+                self.writer.add_doubts([*self.collector.sampler.doubts, *getattr(self.data, "doubts", ())])
                 self.writer.add(prompt.set_name, rows)
         return new_rows
 
     def finish(self) -> dict[str, float]:
         metrics = {}
         if self.writer and not self.given_up:
+            finish_evaluation(
+                self.writer, self.data.eval_sets, self.collector, getattr(self.data, "slices", None) or ()
+            )
             write_summary(self.folder)
             evaluation = read_evaluation(self.folder)
             skipped = _skipped_prompts(evaluation)

@@ -83,7 +83,10 @@ class _Draft:
         if self._opening and (whole := self.task.answer_extent.match(said)):
             said, finished = whole[0], True
         forced = reader.encoder.marks.standardised(self._header + self._opening + said)
-        found, _ = self.task.read(forced, len(reply.pieces), stopped=finished, lenient=reader.lenient)
+        questions = [problem.question for problem in reply.prompt.problems]
+        found, _ = self.task.read(
+            forced, len(reply.pieces), stopped=finished, lenient=reader.lenient, questions=questions
+        )
         text, pieces = reply.text + self._written + said, list(reply.pieces)
         self._tokens = np.concatenate([self._tokens, reader.encode(self._written + said)])
         sampled = ending.length if isinstance(ending, TextRollout) else len(ending.tokens)
