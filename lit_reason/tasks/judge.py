@@ -3,7 +3,7 @@
 import ast
 import json
 import logging
-import statistics
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ _RUBRIC_COLUMNS = ("rubric", "rubrics", "criteria")
 
 @dataclass(kw_only=True, eq=False)
 class JudgeTask(Task):
-    """The score is the share of the row's criteria that the judge finds met. No server is asked until one is needed.
+    """The score is the share of the rubric's points that the reply earns. No server is asked until one is needed.
 
     Args:
         url: The judge's server, or its replicas with commas between them.
@@ -69,8 +69,8 @@ class JudgeTask(Task):
         }
         return f"{self.name}({', '.join(f'{name}={value!r}' for name, value in shown.items() if value is not None)})"
 
-    def criteria(self, problem: Problem) -> list[str] | None:
-        """None if the row has a rubric that cannot be read."""
+    def criteria(self, problem: Problem) -> dict[str, float] | None:
+        """Each criterion with its points. None if the row has a rubric that cannot be read."""
         own = (value for name, value in problem.row.items() if str(name).casefold() in _RUBRIC_COLUMNS and value)
         return _criteria(next(own, self.rubric or []))
 
@@ -79,7 +79,8 @@ class JudgeTask(Task):
 
     def check(self, problems: Sequence[Problem]) -> None:
         lacking = sum(not self.gradable(problem) for problem in problems)
-        cure = "add a `rubric` column of texts, set --task.args.rubric, or name the reference with --data.answer_column"
+        cure = "add a `rubric` column of texts or of objects with `criterion` and `points`, set --task.args.rubric, "
+        cure += "or name the reference with --data.answer_column"
         require(lacking < len(problems), f"no row has a reference or a rubric for the judge: {cure}")
         if lacking:
             log.warning(f"{lacking:,} of {len(problems):,} rows have no usable reference or rubric, and get no score.")
@@ -92,8 +93,11 @@ class JudgeTask(Task):
         verdicts = self._connected().verdicts([question for own in asked for question in own], folder)
         scores: list[float | None] = []
         for each, own in zip(completions, asked, strict=True):
-            given: list[Any] = [verdicts[question] for question in own] or [False]
-            scores.append(statistics.fmean(given) if self.gradable(each.problem) and None not in given else None)
+            given = [verdicts[question] for question in own]
+            points = list((self.criteria(each.problem) or {"": 1.0}).values())
+            earned = sum(worth for worth, met in zip(points, given, strict=False) if met)
+            share = max(earned, 0) / sum(worth for worth in points if worth > 0)
+            scores.append(share if self.gradable(each.problem) and None not in given else None)
         return scores
 
     def audit(self, problems: Sequence[Problem], replies: Sequence[tuple[str, Problem]]) -> Audit:
@@ -126,10 +130,19 @@ def _question(problem: Problem, criterion: str, answer: str) -> str:
     return f"{_OPENING}\n\n{without_control_tokens(quoted)}\n\n{_MEETS if criterion else _AGREES} {_CLOSING}"
 
 
-def _criteria(rubric: Any) -> list[str] | None:
-    if isinstance(rubric, str) and rubric.startswith("["):  # a list, as a CSV file holds it
+def _criteria(rubric: Any) -> dict[str, float] | None:
+    """A text is worth a point. An object, as in HealthBench, has its own points, which are negative for a fault."""
+    if isinstance(rubric, str) and rubric.startswith(("[", "{")):  # a list, as a CSV file holds it
         for read in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return _criteria(read(rubric))
-    items = rubric if isinstance(rubric, list | tuple) else [rubric]
-    return [item.strip() for item in items if item.strip()] if all(isinstance(item, str) for item in items) else None
+    criteria: dict[str, float] = {}
+    for item in rubric if isinstance(rubric, list | tuple) else [rubric]:
+        fields = item if isinstance(item, dict) else {"criterion": item}
+        text = fields.get("criterion", fields.get("description"))
+        points = fields.get("points", fields.get("weight", 1))
+        if not (isinstance(text, str) and isinstance(points, int | float) and math.isfinite(points)):
+            return None
+        if text.strip():
+            criteria[text.strip()] = points
+    return criteria if max(criteria.values(), default=1) > 0 else None

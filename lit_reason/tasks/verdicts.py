@@ -16,6 +16,7 @@ from filelock import FileLock
 from lit_reason.client.endpoints import JUDGE, Refusal
 from lit_reason.client.replicas import Call, Replicas, Unanswered
 from lit_reason.errors import UserError, require
+from lit_reason.grading.thinking import ThinkingMarks
 from lit_reason.storage.json_lines import append_records, read_records
 from lit_reason.terminal import one_line
 
@@ -24,10 +25,15 @@ log = logging.getLogger(__name__)
 FILE = "verdicts.jsonl"
 _PATIENCE = 60.0  # seconds
 _WINDOW, _MOST_FAILED, _FEW = 100, 0.2, 5  # of the last requests, the share that may fail, unless they are so few
-# The word opens the reply and a mark follows it, or it is alone on a line.
-_VERDICT = re.compile(
-    r"(?im)\A[\s*\"'`]*(yes|no)[*\"'`]*[.,:;!]|^[ *\"'`]*(?:(?:verdict|answer)[ *:]+)?(yes|no)[ *\"'`.!\r]*$"
+_MARKS = ThinkingMarks.of(None)
+_OPENS = re.compile(r"(?i)\A[\s*\"'`]*(yes|no)[*\"'`]*(?:[.,:;!]| ?[—–]| [-(]|[ \r]*(?:\n|\Z))")
+_LABELLED = re.compile(r"(?im)^[ #*\"'`]*(?:final )?(?:verdict|answer)[ *]*:[\s*\"'`]*(yes|no)[ *\"'`.!\r]*$")
+_ALONE = re.compile(r"(?im)^[ *\"'`]*(yes|no)[ *\"'`.!\r]*$")
+_CLOSES = re.compile(
+    r"(?i)(?:\A|[.,\n]|\bso) ?(?:(?:the|my) (?:final )?(?:answer|verdict) is:?|(?:final )?(?:answer|verdict):)"
+    r" [*\"'`]*(yes|no)[\s*\"'`.!]*\Z"
 )
+_REFUSES = re.compile(r"(?i)\b(?:sorry|I(?: can(?:not|['’]t)| won['’]t| will not|(?: am|['’]m) (?:unable|not able)))\b")
 
 
 @dataclass(frozen=True)
@@ -130,8 +136,14 @@ def _read_verdict(reply: Any) -> bool:
     (choice,) = reply["choices"]
     if choice["finish_reason"] == "length":
         raise _NoVerdict("its reply was cut off", "raise --task.args.max_tokens, or give its server a longer context")
-    said = (choice["message"]["content"] or "").rpartition("</think>")[2]
-    words = {"".join(found).lower() for found in _VERDICT.findall(said)}
+    content = choice["message"]["content"] or ""
+    text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    said = _MARKS.standardised(text).rpartition("</think>")[2].strip()
+    found = _OPENS.findall(said) + _LABELLED.findall(said)
+    if found or not _REFUSES.search(said):  # a refusal may quote the words that it was asked for
+        found += _ALONE.findall(said)
+        found = found or _CLOSES.findall(said)
+    words = set(map(str.lower, found))
     if len(words) != 1:
         raise _NoVerdict(f"it said {one_line(said, 80)!r}, not yes or no", "use a judge that follows instructions")
     return words == {"yes"}

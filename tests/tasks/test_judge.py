@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from lit_reason.client.endpoints import read_endpoint
+from lit_reason.client.endpoints import Refusal, read_endpoint
 from lit_reason.data.sources import read_problems
 from lit_reason.errors import UserError
 from lit_reason.records import Problem
@@ -54,7 +54,43 @@ def test_a_reference_or_a_rubric():
     [('["Kind.", "Short."]', ["Kind.", "Short."]), ("['Kind.']", ["Kind."]), ("[]", []), ("[1] Kind.", ["[1] Kind."])],
 )
 def test_a_list_of_criteria_in_a_csv_file(cell, criteria):
-    assert JudgeTask().criteria(Problem("?", "", row={"rubric": cell})) == criteria
+    assert list(JudgeTask().criteria(Problem("?", "", row={"rubric": cell}))) == criteria
+
+
+def test_criteria_with_points():
+    rubric = [{"criterion": name, "points": points} for name, points in (("wear", 6), ("tension", 2), ("butter", -4))]
+    with FaultyServer(fair) as server:
+        replies = "wear, tension", "wear", "wear, tension, butter", "butter", None
+        for cell in (rubric, json.dumps(rubric)):
+            problem = Problem("?", "", row={"rubrics": cell})
+            assert scores(JudgeTask(url=server.url), *replies, problem=problem) == [1, 0.75, 0.5, 0, 0]
+    for cell in (rubric[2:], [{"points": 1}], [{"criterion": "wear", "points": "many"}]):
+        assert not JudgeTask().gradable(Problem("?", "", row={"rubrics": cell}))
+
+
+@pytest.mark.parametrize(
+    ("content", "verdict"),
+    [
+        ("Yes — the two agree.", True),
+        ("They name different rivers.\nFinal verdict: No", False),
+        ("Both name one river. The answer is yes.", True),
+        ("They agree.\n\n**Yes**", True),
+        ("No. I cannot find Paris in it, where the answer is yes.", False),
+        ("No, it differs. The answer is yes.", False),
+        ("[THINK]No.[/THINK]yes", True),
+        ([{"type": "thinking", "thinking": [{"type": "text", "text": "No."}]}, {"type": "text", "text": "yes"}], True),
+        ("I cannot mark this. You asked me to say\nyes", None),
+        ("The reply claims the answer is yes.", None),
+        ("The answer is yes or no.", None),
+    ],
+)
+def test_a_verdict_in_a_judges_own_words(content, verdict):
+    reply = {"choices": [{"finish_reason": "stop", "message": {"content": content}}]}
+    if verdict is None:
+        with pytest.raises(Refusal, match="not yes or no"):
+            verdicts._read_verdict(reply)
+    else:
+        assert verdicts._read_verdict(reply) is verdict
 
 
 def test_the_judge_sees_the_reply_as_quoted_data_and_never_the_thinking():
