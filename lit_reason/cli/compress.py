@@ -22,13 +22,14 @@ from lit_reason.analysis.runs import ADVICE_FILE, read_baselines, read_metrics
 from lit_reason.analysis.verdict import Outcome
 from lit_reason.analysis.wording import counted
 from lit_reason.callbacks.checkpoints import Checkpointer
+from lit_reason.callbacks.clock import StepClock
 from lit_reason.callbacks.stalls import Stalled
-from lit_reason.cli.stages import Request, first_stage
+from lit_reason.cli.stages import Request, StageCLI, first_stage
 from lit_reason.cli.tracking import connect_wandb
-from lit_reason.compression import outlook
+from lit_reason.compression import candidate, outlook
 from lit_reason.compression.clock import Clock, Costs, Deadline, seconds_of
 from lit_reason.compression.conclusion import CompressResult, conclude, finished_result
-from lit_reason.compression.folder import Folder, State, open_folder
+from lit_reason.compression.folder import CLOSING_PARTS, JUDGING_PARTS, Folder, State, open_folder
 from lit_reason.compression.rival import cheapest_share, choose_rival
 from lit_reason.compression.sets import Sets, count, lowest
 from lit_reason.compression.sizes import Size, shortfall
@@ -37,6 +38,7 @@ from lit_reason.errors import UserError, require
 from lit_reason.preflight import findings, fitting
 from lit_reason.preflight.alternatives import BASE, Alternative, alternatives
 from lit_reason.ranks import Ranks
+from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.step.fingerprints import of_checkpoint, of_problems
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.evaluation import read_evaluation
@@ -51,6 +53,7 @@ log = logging.getLogger(__name__)
 _FREE_SHARE, _JUDGING_SHARE = 0.1, 0.6
 _CLOSING_SECONDS, _CLOSING_LOADS = 10, 5  # after training: the report, and as long as this many loads of the model
 _SLOW_LOADING = 25e6  # parameters a second
+_MOST_FOR_WEIGHTS = 0.8  # of a device, when it only samples
 
 
 def compress(
@@ -161,6 +164,7 @@ class Job:
 
     def _try_free_alternatives(self) -> None:
         self.clock.announce("[2/5] Measuring the model as it is, and what saves tokens with no training")
+        self._claim("free")
         cli, started = self.first.next_stage("baselines", self.folder.free), self.clock.spent
         self._write(lambda: replace_file(cli.run.config, cli._config_text(cli.run)))
         cli.prepare_measuring()
@@ -193,7 +197,8 @@ class Job:
     def _plan(self) -> tuple[int, Costs, float]:
         """Says what the rest will cost. Gives the replies to judge on, the costs, and the starting model's tokens."""
         done = self._steps_done()
-        self.folder.clear_from("fit" if done is None else "judging")
+        if done is None:
+            self.folder.remove_results(self.state, "fit")
         self.state.judged_replies, whole = None, self.split.judging_size
         costs = self._costs()
         share = (_JUDGING_SHARE * self.clock.left - costs.closing) / max(costs.after_training() - costs.closing, 1e-3)
@@ -226,6 +231,7 @@ class Job:
         return int(stored["global_step"])
 
     def _train(self) -> None:
+        self._claim("fit")
         self.state.judged_replies, costs, tokens = Ranks.on_first(self._plan)
         cli = self.first.next_stage("fit", self.folder.fit.path, "--ckpt_path=last")
         trainer: Any = cli.trainer
@@ -268,40 +274,105 @@ class Job:
         return next((each for each in tried if each.name == name), None)
 
     def _judge(self, rival: Alternative | None) -> None:
-        """One module serves all: the starting model comes first, and then takes the checkpoint's weights."""
         size, path = self._judged(), self.folder.path
         sets: dict[str, tuple[Sets, int]] = {"judging": (lowest(self.split.judging, size.problems), size.samples)}
         sets |= {"test": (self.split.test, self.first.config.eval.samples)} if self.split.test else {}
-        wanted = [(path / name / "base", BASE) for name in sets]
-        wanted += [(path / "judging" / rival.name, rival)] if rival else []
-        wanted += [(path / name / "trained", BASE) for name in sets]
-        if not (wanted := Ranks.on_first(lambda: [each for each in wanted if not _is_finished(each[0])])):
+        untrained = [(path / name / "base", BASE) for name in sets]
+        untrained += [(path / "judging" / rival.name, rival)] if rival else []
+        trained = [(path / name / "trained", BASE) for name in sets]
+        if Ranks.on_first(lambda: candidate.is_handed_over(self.folder, self.state)):
+            require(
+                not Ranks.on_first(lambda: _unfinished(untrained + trained)),
+                f"the evaluations behind {self.folder.model} are gone: move it away, and run this again to judge anew",
+            )
             return
-        self._write(lambda: self.folder.clear_from("report"))
-        self.clock.announce(f"[4/5] Judging on {size}", self._costs().after_training())
-        cli = self.first.next_stage("validate", path)
+        self._claim(*JUDGING_PARTS)
+        self.clock.announce(f"[4/5] Exporting, and judging on {size}", self._costs().after_training())
+        self._write(self._withdraw_verdict)
+        gc.collect()  # the export loads the model again
+        self._write(lambda: candidate.export_candidate(self.folder, self.state))
+        if not Ranks.on_first(self._export_fits):
+            self._evaluate(untrained, sets, self._starting_model)
+            self._evaluate(trained, sets, self._checkpoint)
+            return
+        self._write(lambda: candidate.discard_other_weights(self.folder, [folder for folder, _ in trained]))
+        self._evaluate(untrained, sets, lambda: self._starting_model("--policy.nf4=false"))
+        self._evaluate(trained, sets, self._export)
+
+    def _withdraw_verdict(self) -> None:
+        if "verdict.json" in self.state.claimed:
+            self.folder.verdict.unlink(missing_ok=True)
+
+    def _export_fits(self) -> bool:
+        """A model that was trained in 4 bits may be too large for the device in bfloat16."""
+        run = self.first.planned_run()
+        if not (run.policy.nf4 or run.source.quantisation.get("load_in_4bit")):
+            return True
+        return run.weights.count * run.hardware.dtype.itemsize <= _MOST_FOR_WEIGHTS * run.hardware.memory
+
+    def _starting_model(self, *flags: str) -> StageCLI:
+        return self.first.next_stage("validate", self.folder.path, *flags)
+
+    def _checkpoint(self) -> StageCLI:
+        cli = self._starting_model()
+        cli.checkpoint = self.folder.checkpoint
+        return cli
+
+    def _export(self) -> StageCLI:
+        """It loads the candidate's files, and its evaluations name the run and the step that those came from."""
+        flags = [f"--policy.name={self.folder.candidate}", "--policy.nf4=false"]
+        # A new adapter changes nothing, and a CPU's fused layers need one. A server would be sent only that adapter.
+        on_cpu = self.first.trainer.strategy.root_device.type == "cpu"
+        if not (on_cpu and isinstance(self.first.model.collector.sampler, BuiltinSampler)):
+            flags.append("--policy.lora_rank=0")
+        cli = self.first.next_stage("validate", self.folder.path, *flags)
+        cli.model.policy_settings.name = self.first.model.policy_settings.name
+        cli.model.checkpoint = str(self.folder.checkpoint)
+        for _ in range(read_checkpoint(self.folder.checkpoint)["global_step"]):
+            StepClock.count_step(cli.trainer)
+        return cli
+
+    def _evaluate(
+        self, wanted: list[tuple[Path, Alternative]], sets: dict[str, tuple[Sets, int]], stage: Callable[[], StageCLI]
+    ) -> None:
+        if not (wanted := Ranks.on_first(lambda: _unfinished(wanted))):
+            return
+        cli = stage()
         cli.prepare_measuring()
         with cli.model.collector.sampler:
             for folder, alternative in wanted:
                 cli.datamodule.evaluate_on(*sets[folder.parent.name])
-                cli.checkpoint = self.folder.checkpoint if folder.name == "trained" else None
                 cli.measure(alternative, folder=folder)
         self._save(cli.model.ranks)
 
+    def _export_notes(self) -> list[str]:
+        if not self.state.fidelity:  # an earlier release has exported it
+            return []
+        what = "The trained model was judged as it is exported, in bfloat16."
+        if not self._export_fits():
+            what = (
+                "The export does not fit this device, so the verdict is about the adapter on the 4-bit base, beside "
+                "that base. Evaluate the export where you will serve it."
+            )
+        return [what, *candidate.export_warnings(self.state)]
+
     def _conclude(self, rival: Alternative | None) -> CompressResult | None:
         self.clock.announce("[5/5] Writing the results", self._costs().closing)
-        gc.collect()  # the export loads the model again
+        self.folder.claim(self.state, *CLOSING_PARTS)
         step = read_evaluation(self.folder.path / "judging" / "trained").settings.step
         choice = f"Step {step} was chosen on the choosing set."
         if self.folder.checkpoint.stem == "last":
             choice = "No step was chosen as the best on the choosing set, so the last one was judged."
         notes = [f"{self.state.training_ended} {choice}"]
-        notes += ["Both models were evaluated on 4-bit weights."] * self.first.config.policy.nf4
+        notes += self._export_notes()
         sizes = {name: count(sets) for name, sets in self.split.named.items()} | {"judging": self._judged().problems}
         self.state.summary = conclude(self.folder, self.margin, rival.name if rival else None, notes, sizes)
         self.folder.write(self.state)
         RunFolder(self.folder.path).mark("compress", finished=True)
         return finished_result(self.folder, self.state.summary)
+
+    def _claim(self, *parts: str) -> None:
+        self._write(lambda: self.folder.claim(self.state, *parts))
 
     def _write(self, work: Callable[[], object]) -> None:
         """Rank 0 works while the others wait."""
@@ -312,6 +383,10 @@ class Job:
         self._write(lambda: self.folder.write(self.state))
         if ranks:
             ranks.map(list, [])
+
+
+def _unfinished(wanted: list[tuple[Path, Alternative]]) -> list[tuple[Path, Alternative]]:
+    return [(folder, alternative) for folder, alternative in wanted if not _is_finished(folder)]
 
 
 def _is_finished(folder: Path) -> bool:

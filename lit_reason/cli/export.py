@@ -15,7 +15,7 @@ def export(
     *,
     output: str,
     adapter: bool = False,
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
     tolerance: float = 0.05,
     base: str | None = None,
 ) -> None:
@@ -27,7 +27,7 @@ def export(
         source: A checkpoint, or a run folder for its last one.
         output: The folder to make. It must be new or empty.
         adapter: Write the LoRA adapter alone, for PEFT, and not a merged model.
-        dtype: The type of the stored weights. A 16-bit type halves the size, and may round a small change away.
+        dtype: The type of the stored weights. By default bfloat16, which servers hold, and float32 for an adapter.
         tolerance: The largest mean log-prob gap, in nats. It must also be under a quarter of the trained change.
         base: Where the run's starting model is now, if it has moved.
     """
@@ -44,12 +44,13 @@ def export(
 
     import transformers
 
-    from lit_reason.export.exporter import export_model
+    from lit_reason.export.exporter import SERVED_TYPE, export_model
     from lit_reason.export.trained import read_trained
 
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     trained = read_trained(checkpoint, base)
-    fidelity = export_model(trained, folder, adapter=adapter, dtype=dtype, tolerance=tolerance)
+    stored_type = dtype or ("float32" if adapter else SERVED_TYPE)
+    fidelity = export_model(trained, folder, adapter=adapter, dtype=stored_type, tolerance=tolerance)
     kind = "an adapter" if adapter else "a merged model"
     print(*fidelity.lines(), printable(f"Saved step {trained.step} as {kind} in {output}"), sep="\n")

@@ -14,6 +14,7 @@ from lit_reason.changes import changed_flags, same_flags, stored_config
 from lit_reason.errors import UserError, require
 from lit_reason.settings import OptimSettings, PolicySettings
 from lit_reason.storage.checkpoint_file import read_checkpoint
+from lit_reason.storage.ownership import require_apart
 from lit_reason.storage.run_folder import RunFolder
 from lit_reason.storage.settings_file import read_settings
 
@@ -39,6 +40,8 @@ class Start:
         trainer = config.pop("trainer", {})
         if stage == "predict" and self.task:  # as from its export
             config["task"] = self.task
+        if stage != "fit" and self.task and self.task["name"] == config["task"]["name"] == "label":
+            config["task"] = self.task  # other data may not have all the labels that it was trained on
         if stage == "fit":
             config["trainer"] = {name: v for name, v in trainer.items() if name not in (*_MACHINE_FLAGS, *replaced)}
             config["output"] = str(self.path.parent.parent) if self.path.parent.name == "checkpoints" else None
@@ -120,8 +123,16 @@ class FolderChoice:
     config_for: Callable[[RunFolder], str]
     reopens: bool = False  # the command only adds to its folder, so it goes on in a finished one too
 
-    def choose(self, output: Path) -> tuple[RunFolder, int | None]:
+    def choose(self, output: Path, data: dict[str, Any]) -> tuple[RunFolder, int | None]:
         """The folder, now held by this process, and the last step to keep in it; None if it is new."""
+        folder, kept_step = self._find(output)
+        require_apart(data, folder.results())
+        resumed = self.start if self.training and kept_step is not None else None
+        if resumed and not (resumed.validated or self._same_config(folder)):
+            folder.remove_evaluation(resumed.step)
+        return folder, kept_step
+
+    def _find(self, output: Path) -> tuple[RunFolder, int | None]:
         candidates = RunFolder(output).candidates()
         while True:
             folder = next(candidates)
@@ -134,8 +145,6 @@ class FolderChoice:
                 return folder, None
             elif resumes:
                 assert self.start is not None
-                if not (self.start.validated or self._same_config(folder)):
-                    folder.remove_evaluation(self.start.step)
                 return folder, self.start.step
             elif restarts:
                 require(

@@ -194,7 +194,7 @@ class ReasoningCLI(LightningCLI):
         choice = FolderChoice(
             self.command, self.stage == "fit", self.start, asked_for_last, self._config_as_paced, self.reopens
         )
-        folder, kept_step = choice.choose(self.run.path)
+        folder, kept_step = choice.choose(self.run.path, self._parsed(self.parser)["data"])
         self.run.path = folder.path
         if kept_step is not None:
             self.model.metrics_file.keep_until(kept_step)

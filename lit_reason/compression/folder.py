@@ -2,7 +2,7 @@
 
 import json
 import logging
-import shutil
+import os
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -14,15 +14,18 @@ from lit_reason.changes import changed_flags
 from lit_reason.errors import UserError, require
 from lit_reason.storage.evaluation import what_changed
 from lit_reason.storage.files import replace_file, require_version
+from lit_reason.storage.ownership import remove_files, require_apart
 from lit_reason.storage.run_folder import RunFolder
 from lit_reason.terminal import one_line
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_FILE = "compress.json"
-# What the stages write, in their order. Each rests on those before it.
-_PARTS = ("free", "fit", "rollouts", "judging", "test", "report", "model", "verdict.json")
+# What the stages write. Each part is claimed first, so one that is there unclaimed is the user's.
+JUDGING_PARTS = ("rollouts", "judging", "test", "verdicts.jsonl", ".candidate")
+CLOSING_PARTS = ("report", "model", "verdict.json")
+_PARTS = ("free", "fit", *JUDGING_PARTS, *CLOSING_PARTS)
 # These say where or how fast the work is done, so a run may go on with others.
 _SAMPLER = ("concurrency", "timeout", "patience", "urls", "launch", "gpus", "max_rollouts", "kv_gib", "merge")
 _TRAINER = ("devices", "num_nodes", "strategy", "logger", "enable_progress_bar")
@@ -45,10 +48,24 @@ class State:
     training_ended: str | None = None  # how, in a sentence
     chosen: dict[str, str] | None = None  # the fingerprint of the checkpoint that training ended with
     summary: str | None = None
+    fidelity: dict[str, Any] | None = None  # what the exporter measured of the candidate
+    claimed: list[str] = field(default_factory=list)  # the parts that are this run's
 
     def differences(self, other: "State") -> str:
         flags = [text for name, text in changed_flags(self.config, other.config).items() if name not in _MAY_CHANGE]
         return one_line("; ".join(flags or what_changed(self.made_by, other.made_by).values()), 400)
+
+
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """It listed no parts, but its progress says which it had begun."""
+    claimed = ["free"]
+    if stored["seconds"]:
+        claimed += ["fit"]
+    if stored["training_ended"]:
+        claimed += ["rollouts", "judging", "test", "verdicts.jsonl", "report"]
+    if stored["summary"]:
+        claimed += ["model", "verdict.json"]
+    return stored | {"version": 2, "claimed": claimed}
 
 
 @dataclass(frozen=True)
@@ -76,11 +93,18 @@ class Folder:
     def model(self) -> Path:
         return self.path / "model"
 
+    @property
+    def candidate(self) -> Path:
+        """The export while it is judged. It becomes `model` if the saving is shown."""
+        return self.path / ".candidate"
+
     def read(self) -> State | None:
         if not (path := self.path / STATE_FILE).is_file():
             return None
         try:
             stored = dict(json.loads(path.read_bytes()))
+            if stored["version"] == 1:
+                stored = _from_format_1(stored)
             require_version(path, stored.pop("version"), FORMAT_VERSION)
             return State(**stored)
         except (ValueError, TypeError, KeyError) as error:
@@ -91,9 +115,24 @@ class Folder:
         replace_file(self.path / STATE_FILE, text + "\n")
 
     def clear_from(self, part: str) -> None:
-        """Remove a part and all that rests on it, the verdict first."""
-        for name in reversed(_PARTS[_PARTS.index(part) :]):
-            shutil.rmtree(path) if (path := self.path / name).is_dir() else path.unlink(missing_ok=True)
+        """Nothing is removed."""
+
+    def claim(self, state: State, *parts: str) -> None:
+        """Call this before a part is first written: the user may have made one of that name since the run began."""
+        foreign = self._foreign(state, parts)
+        require(not foreign, f"{self.path} {foreign}, and run this again")
+        state.claimed += [name for name in parts if name not in state.claimed]
+        self.write(state)
+
+    def _foreign(self, state: State, parts: tuple[str, ...]) -> str:
+        names = [name for name in parts if name not in state.claimed and os.path.lexists(self.path / name)]
+        return f"holds what `compress` did not write ({', '.join(names)}): move that away" if names else ""
+
+    def remove_results(self, state: State, *parts: str) -> None:
+        """Remove what was written to these run folders. Anything that the user has added to them stays."""
+        results = [path for name in parts if name in state.claimed for path in RunFolder(self.path / name).results()]
+        require_apart(state.config.get("data", {}), results)
+        remove_files(results, self.path)
 
     def take(self, wanted: State, locks: ExitStack) -> State | str:
         """The state to go on from, with the folder locked until `locks` is closed; or why it cannot be used."""
@@ -101,17 +140,20 @@ class Folder:
             try:
                 attempt.enter_context(FileLock(self.path / ".lock", blocking=False))
             except Timeout:
-                return "is in use by another run"
+                return "is in use by another run: end that one"
             except OSError as error:
                 raise UserError(f"cannot make the folder {self.path} ({error.strerror}): change --output") from error
             state = self.read()
-            if not state and any((self.path / name).exists() for name in (*_PARTS, "run.json", "config.yaml")):
-                return "holds other work"
+            if not state and (RunFolder(self.path).is_taken() or self._foreign(wanted, _PARTS)):
+                return "holds other work: move that away"
+            if state and (foreign := self._foreign(state, _PARTS)):
+                return foreign
             if state and (changed := state.differences(wanted)):
                 if state.training_ended or self.checkpoint.is_file():
-                    return f"holds a run with other settings ({changed})"
+                    return f"holds a run with other settings ({changed}): use those"
                 log.warning(f"{self.path} starts anew, as nothing was trained yet and this has changed: {changed}.")
-                self.clear_from(_PARTS[0])
+                wanted.claimed = state.claimed
+                self.remove_results(wanted, "fit", "free")
                 state = None
             self.write(state := state or wanted)
             RunFolder(self.path).mark("compress", finished=bool(state.summary))  # so that no other command takes it
@@ -126,4 +168,4 @@ def open_folder(output: str | None, wanted: State, locks: ExitStack) -> tuple[Fo
         folder = Folder(next(candidates).path)
         if isinstance(found := folder.take(wanted, locks), State):
             return folder, found
-        require(not output, f"{folder.path} {found}: choose another --output")
+        require(not output, f"{folder.path} {found}, or choose another --output")

@@ -19,6 +19,7 @@ from lit_reason.records import Rollout
 from lit_reason.rl.micro_batches import TrainingSample, pack
 
 MOST_OF_THE_CHANGE = 0.25
+AS_STORED = "With the weights in bfloat16, as they are stored"
 _FLOAT32_NOISE = 1e-4  # two orders of summation differ by less
 _REPLIES, _REPLY_TOKENS = 4, 256
 _QUESTION = "A shelf holds 3 rows of 14 jars, and 9 jars are sold. How many are left?"
@@ -49,14 +50,27 @@ class Fidelity:
         return None
 
     def lines(self) -> list[str]:
-        lines = [
-            f"Log-prob gap to the trained policy: {self.gap:.2g} nats a token, over {self.tokens} tokens.",
+        before = " before rounding" if AS_STORED in self.other_gaps else ""
+        return [
+            f"Log-prob gap to the trained policy{before}: {self.gap:.2g} nats a token, over {self.tokens} tokens.",
             f"Training changed these log-probs by {self.change:.2g}.",
+            *map(self._line, self.other_gaps),
         ]
-        for way, gap in self.other_gaps.items():
-            fault = self.fault(gap)
-            lines.append(f"{way}, the gap is {gap:.2g}" + (f". Avoid that: it {fault}." if fault else "."))
-        return lines
+
+    def warnings(self) -> list[str]:
+        return [self._line(way) for way, gap in self.other_gaps.items() if self.fault(gap)]
+
+    def _line(self, way: str) -> str:
+        gap = self.other_gaps[way]
+        line = f"{way}, the gap is {gap:.2g}."
+        if not (fault := self.fault(gap)):
+            return line
+        if way != AS_STORED:
+            return f"{line} Avoid that: it {fault}."
+        return (
+            f"{line} That is large beside the trained change of {self.change:.2g}. The rounding keeps the change on "
+            "average, but only an evaluation of the export itself holds for it."
+        )
 
 
 def probes(trained: Trained) -> list[Probe]:
@@ -85,22 +99,32 @@ def policy_logprobs(policy: Policy, texts: list[Probe]) -> Tensor:
     return torch.cat([policy(pack([sample], policy.device), 1.0)[0] for sample in samples])
 
 
-def reloaded_logprobs(
-    folder: Path, trained: Trained, texts: list[Probe], adapter: bool, dtype: str
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Through plain transformers and PEFT: as the export is meant to be loaded, and in the other likely ways."""
-    if adapter:
-        nf4, others = trained.settings.nf4, {}
-        if nf4 and not trained.source.quantisation:
-            others["On the unquantised base"] = _plain_logprobs(_with_adapter(folder, trained, False), texts)
-        return _plain_logprobs(_with_adapter(folder, trained, nf4), texts), others
+def adapter_logprobs(folder: Path, trained: Trained, texts: list[Probe]) -> tuple[Tensor, dict[str, Tensor]]:
+    """Through PEFT: on the base that it was trained on, and on the other likely one."""
+    nf4 = trained.settings.nf4
+    others = {}
+    if nf4 and not trained.source.quantisation:
+        others["On the unquantised base"] = _plain_logprobs(_with_adapter(folder, trained, False), texts)
+    return _plain_logprobs(_with_adapter(folder, trained, nf4), texts), others
+
+
+@torch.no_grad()
+def merged_logprobs(folder: Path, policy: Policy, texts: list[Probe], dtype: str) -> tuple[Tensor, dict[str, Tensor]]:
+    """Through plain transformers: without any rounding to bfloat16, and with it."""
     model = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=torch.float32)
     as_stored = _plain_logprobs(model, texts)
-    if dtype != "float32":
+    if dtype == "float16":
         return as_stored, {}
-    for parameter in model.parameters():  # most servers do this to a float32 model without being asked
-        parameter.data = parameter.data.bfloat16().float()
-    return as_stored, {"With its weights rounded to bfloat16": _plain_logprobs(model, texts)}
+    if dtype == "float32":
+        for parameter in model.parameters():  # most servers do this to a float32 model without being asked
+            parameter.data = parameter.data.bfloat16().float()
+        return as_stored, {"With its weights rounded to bfloat16": _plain_logprobs(model, texts)}
+    # Only the rounding is undone, so a weight that was merged or saved wrongly still shows in the gap.
+    for name, exact in policy.merged_weights():
+        stored = model.get_parameter(name)
+        only_rounded = stored.isclose(exact.float(), rtol=torch.finfo(torch.bfloat16).eps)
+        stored.data = torch.where(only_rounded, exact.float(), stored)
+    return _plain_logprobs(model, texts), {AS_STORED: as_stored}
 
 
 def _with_adapter(folder: Path, trained: Trained, nf4: bool) -> PeftModel:

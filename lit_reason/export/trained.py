@@ -21,7 +21,7 @@ from lit_reason.storage.evaluation import Evaluation, read_evaluation
 from lit_reason.storage.run_folder import RunFolder
 from lit_reason.stored_config import build
 from lit_reason.tasks import Task
-from lit_reason.tasks.choosing import BUILT_IN
+from lit_reason.tasks.choosing import BUILT_IN, make_task
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,9 @@ class Trained:
 
     def chat(self, question: str) -> Chat:
         """A question as it was put in training. A user's own task is not imported, and counts as a plain chat."""
-        task, wording = BUILT_IN.get(self.config["task"]["name"], Task)(), self.encoder.wording
+        stored = self.config["task"]
+        task = make_task(stored) if stored["name"] == "label" else BUILT_IN.get(stored["name"], Task)()
+        wording = self.encoder.wording
         return Chat(task.prompt([Problem(question, "")], wording), wording.thinking)
 
 

@@ -2,18 +2,17 @@
 
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
-from transformers.utils import cached_file
 
+from lit_reason.export.tokenizer_files import write_tokenizer
 from lit_reason.export.trained import Trained
-from lit_reason.model.saving import naming_write_errors
+from lit_reason.model.saving import copy_files, naming_write_errors
 from lit_reason.model.source import ModelSource
 from lit_reason.storage.settings_file import SETTINGS_FILE, settings_text
 
@@ -37,7 +36,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 def write_settings(trained: Trained, folder: Path, adapter: bool) -> None:
     """The tokenizer with its chat template, and the run's evaluation settings for `generate` and for `validate`."""
-    trained.source.tokenizer.save_pretrained(folder)
+    write_tokenizer(trained.source.tokenizer, folder)
     if not adapter:
         _complete_from_base(trained.source, folder)
     _generation_config(trained).save_pretrained(folder)
@@ -59,9 +58,7 @@ def _complete_from_base(source: ModelSource, folder: Path) -> None:
     _add_old_rope_keys(config, base)
     if "text_config" in config:
         _add_old_rope_keys(config["text_config"], base.get("text_config", {}))
-        for name in _PROCESSOR_FILES:
-            with suppress(OSError):  # no model has them all
-                shutil.copyfile(cached_file(source.base, name), folder / name)
+        copy_files(source.base, _PROCESSOR_FILES, folder)
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
@@ -77,12 +74,12 @@ def _add_old_rope_keys(config: dict[str, Any], base: dict[str, Any]) -> None:
 
 
 def _generation_config(trained: Trained) -> GenerationConfig:
+    """With no limit on tokens: vLLM would apply it to every request."""
     protocol, tokenizer, stop_ids = trained.config["eval"], trained.source.tokenizer, sorted(trained.source.stop_ids)
     # top_k = 0 turns off the cut that transformers would apply by default.
     sampling = {"do_sample": True, "temperature": protocol["temperature"], "top_p": protocol["top_p"], "top_k": 0}
     return GenerationConfig(
         **(sampling if protocol["temperature"] else {"do_sample": False}),
-        max_new_tokens=min(trained.config["budget"]["eval_tokens"], trained.source.context_window),
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=stop_ids,
         pad_token_id=stop_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id,

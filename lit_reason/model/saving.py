@@ -1,8 +1,9 @@
 """A policy's weights as files that transformers, PEFT and vLLM load."""
 
 import copy
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.utils import cached_file
 
 from lit_reason.errors import UserError
 from lit_reason.model.loading import skeleton
@@ -35,6 +37,16 @@ def save_adapter(policy: Policy, weights: dict[str, Tensor], folder: Path) -> No
     named = {f"base_model.model.{name}": weight for name, weight in weights.items()}
     save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     _let_others_read(folder)
+
+
+def copy_files(model: str, names: Iterable[str], folder: Path) -> None:
+    """Copy those of these files that a model has, from its folder or the Hub."""
+    for name in names:
+        found = None
+        with suppress(OSError):  # no model has them all
+            found = cached_file(model, name)
+        if found:
+            shutil.copyfile(found, folder / name)
 
 
 def on_host(weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, keep: bool = True) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ from lit_reason.predict.input_rows import InputRows
 from lit_reason.predict.journal import Journal
 from lit_reason.storage.evaluation import what_changed
 from lit_reason.storage.files import replace_file, replacing, require_version
+from lit_reason.storage.ownership import require_own
 from lit_reason.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ def open_folder(output: Path, settings: dict[str, Any]) -> RunFolder:
             passed_over.append(f"{folder.path} is unfinished, but differs in {', '.join(changes)}")
     for reason in passed_over:
         log.warning(f"{reason}, so this prediction starts afresh.")
+    if not _file(folder, "summary.json").exists():  # it is written first, so these predictions are not ours
+        require_own(folder.predictions)
     folder.mark(COMMAND, finished=False)
     replace_file(_file(folder, "settings.json"), text)
     return folder
@@ -78,9 +81,9 @@ def write_predictions(folder: RunFolder, rows: InputRows, journal: Journal) -> d
         for row, (prediction, line) in enumerate(rows.lines(predictions)):
             errors[NOT_ASKED if row in rows.questions.faults else prediction.error] += 1
             file.write(line.encode())
-    summary = {"version": FORMAT_VERSION, "rows": count, "answered": errors.pop(None, 0), "errors": dict(errors)}
-    summary |= asdict(journal.spent) | {"renamed_columns": rows.renamed}
-    replace_file(_file(folder, "summary.json"), json.dumps(summary, indent=2) + "\n")
+        summary = {"version": FORMAT_VERSION, "rows": count, "answered": errors.pop(None, 0), "errors": dict(errors)}
+        summary |= asdict(journal.spent) | {"renamed_columns": rows.renamed}
+        replace_file(_file(folder, "summary.json"), json.dumps(summary, indent=2) + "\n")
     return summary
 
 

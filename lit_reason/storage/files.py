@@ -10,11 +10,13 @@ from typing import BinaryIO
 
 from lit_reason.errors import UserError, require
 
+DRAFT_SUFFIX = ".lit-reason.partial"  # a bare .partial may be the user's
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is complete and on disk. Until then the old one stays whole."""
-    draft = path.with_name(path.name + ".partial")
+    draft = path.with_name(path.name + DRAFT_SUFFIX)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -4,24 +4,32 @@ import csv
 import itertools
 import json
 import logging
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from filelock import FileLock, Timeout
 
 from lit_reason.errors import UserError
-from lit_reason.storage.files import replace_file, replacing, require_version
+from lit_reason.storage.evaluation import SETTINGS_FILE, read_settings
+from lit_reason.storage.files import DRAFT_SUFFIX, replace_file, replacing, require_version
+from lit_reason.storage.ownership import remove_files
 from lit_reason.storage.shard_folders import remove_unused_shards
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# Other files, such as a scheduler's log, do not make a folder taken.
-_RUN_FILES = ("config.yaml", "run.json", "metrics.csv", "predictions.jsonl")
+# Every name that a command may replace in its folder. Others, such as a scheduler's log, do not make a folder taken.
+_RUN_FILES = (
+    *("metrics.csv", "predictions.jsonl", "verdicts.jsonl", "wandb/id"),
+    *("baselines.csv", "baselines.png", "forecast.json", "scale.csv", "scale.png", "recommendation.txt"),
+    *("config.yaml", "run.json"),
+)
 _RUN_FOLDERS = ("checkpoints", "eval", "rollouts", "scale", "predict", "baselines")
 
 _lock = ExitStack()  # a process holds one folder at a time
@@ -32,6 +40,15 @@ def upgraded(config: dict[str, Any]) -> dict[str, Any]:
     if "task" in config:
         return config
     return config | {"task": {"name": "math"}, "data": config["data"] | {"holdout_by": "position"}}
+
+
+def evaluation_files(folder: Path) -> list[Path]:
+    """What an evaluation wrote. The settings come last, so that a removal that is killed leaves no rows without them."""
+    with suppress(UserError):  # with no settings, nothing here is known to be ours
+        sets = read_settings(folder).sets
+        rows = [path for path in folder.glob("*.jsonl") if path.stem in sets or unquote(path.stem) in sets]
+        return [*rows, folder / "summary.json", folder / SETTINGS_FILE]
+    return []
 
 
 class RunFolder:
@@ -110,10 +127,13 @@ class RunFolder:
     def release(self) -> None:
         _lock.close()
 
+    def is_taken(self) -> bool:
+        return self.path.is_file() or any((self.path / name).exists() for name in _RUN_FILES + _RUN_FOLDERS)
+
     def claim(self) -> bool:
         """Take the folder if it holds nothing. Of two runs that try at once, one fails."""
         try:
-            if self.path.is_file() or any((self.path / name).exists() for name in _RUN_FILES + _RUN_FOLDERS):
+            if self.is_taken():
                 return False
             self.path.mkdir(parents=True, exist_ok=True)
             self.config.touch(exist_ok=False)
@@ -138,14 +158,27 @@ class RunFolder:
     def rewind(self, step: int) -> None:
         """Take the run up again at a step, and remove what came after it: the run will make that anew."""
         self.id = self.status().get("id", self.id)
-        for path in [*self.path.glob("eval/step-*"), *self.path.glob("rollouts/step-*.jsonl")]:
-            number = path.stem.removeprefix("step-")
-            if number.isdigit() and int(number) > step:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-        for draft in self.path.glob("checkpoints/*.ckpt.partial"):
+        remove_files(self._files_after(step), self.path)
+        for draft in self.path.glob(f"checkpoints/*.ckpt{DRAFT_SUFFIX}"):
             draft.unlink()
         for name in ("last", "best"):
             remove_unused_shards(self.checkpoint(name))
+
+    def _files_after(self, step: int) -> Iterator[Path]:
+        for path in [*self.path.glob("eval/step-*"), *self.path.glob("rollouts/step-*.jsonl")]:
+            found = re.fullmatch(r"step-(\d{6,})(\.jsonl)?", path.name)
+            if found and int(found[1]) > step:
+                yield from [path] if path.parent.name == "rollouts" else evaluation_files(path)
+
+    def results(self) -> list[Path]:
+        """The files that commands have written here and may remove or replace, but for checkpoints and logs."""
+        evaluations = [*self.path.glob("baselines/*"), *self.path.glob("scale/*")]
+        return [
+            *self._files_after(-1),
+            *(path for folder in evaluations for path in evaluation_files(folder)),
+            *self.path.glob("rollouts/rank-*[0-9].jsonl"),
+            *(self.path / name for name in _RUN_FILES if (self.path / name).is_file()),
+        ]
 
     def keep_checkpoint(self, name: str, step: int) -> None:
         """Copy a checkpoint to a name with its step, so that it outlives the next save. Shards are not copied."""
@@ -156,8 +189,7 @@ class RunFolder:
             log.info(f"{path.name} of step {step} is kept as {kept.name}.")
 
     def remove_evaluation(self, step: int) -> None:
-        if self.evaluation(step).is_dir():
-            shutil.rmtree(self.evaluation(step))
+        remove_files(evaluation_files(self.evaluation(step)), self.path)
 
 
 class OneEvaluation(RunFolder):

@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import pytest
 from filelock import FileLock
 
@@ -5,6 +8,8 @@ from lit_reason.cli.resuming import FolderChoice
 from lit_reason.errors import UserError
 from lit_reason.storage.files import replace_file
 from lit_reason.storage.run_folder import RunFolder
+
+EVALUATION = Path(__file__).parents[1] / "fixtures/format-1/run/eval/step-000002"
 
 
 @pytest.fixture
@@ -16,7 +21,7 @@ def run(tmp_path):
 
 
 def choose(run, command="fit", last=False, config="same"):
-    folder, kept_step = FolderChoice(command, command == "fit", None, last, lambda _: config).choose(run.path)
+    folder, kept_step = FolderChoice(command, command == "fit", None, last, lambda _: config).choose(run.path, {})
     return folder.path.name, kept_step
 
 
@@ -71,11 +76,36 @@ def test_a_living_runs_folder_is_not_shared(run):
 def test_rewinding_removes_only_later_steps_and_drafts(run):
     for step in (2, 3):
         replace_file(run.rollouts(step), "")
-        run.evaluation(step).mkdir(parents=True)
-    for name in ("last.ckpt", "best.ckpt.partial"):
+        shutil.copytree(EVALUATION, run.evaluation(step))
+    for name in ("last.ckpt", "best.ckpt.lit-reason.partial"):
         replace_file(run.path / "checkpoints" / name, "")
     run.rewind(2)
     assert {path.name for path in run.path.glob("*/*")} == {"step-000002", "step-000002.jsonl", "last.ckpt"}
+
+
+def test_rewinding_keeps_what_the_user_has_added(run):
+    shutil.copytree(EVALUATION, run.evaluation(3))
+    shutil.copytree(EVALUATION, run.path / "eval/step-000003.bak")
+    for name in ("eval/step-000003/graded.jsonl", "rollouts/step-000003-read.jsonl", "checkpoints/a.ckpt.partial"):
+        replace_file(run.path / name, "mine")
+    before = set(run.path.rglob("*"))
+    run.rewind(2)
+    removed = {run.evaluation(3) / name for name in ("settings.json", "summary.json", "val.jsonl")}
+    assert before - set(run.path.rglob("*")) == removed
+
+
+@pytest.mark.parametrize("name", ["scale.csv", "baselines.png", "recommendation.txt", "verdicts.jsonl"])
+def test_a_folder_that_holds_a_name_that_a_command_writes_is_taken(run, name):
+    (run.path / name).write_text("mine")
+    assert choose(run, "scale") == ("run-2", None)
+
+
+def test_a_run_does_not_go_on_where_it_would_replace_its_own_input(run):
+    leave(run, "fit", finished=False)
+    shutil.copytree(EVALUATION, run.evaluation(0))
+    data = {"train": [{"source": f"{run.evaluation(0)}/val.jsonl[:3]"}]}
+    with pytest.raises(UserError, match=r"val\.jsonl is an input"):
+        FolderChoice("fit", True, None, True, lambda _: "other").choose(run.path, data)
 
 
 @pytest.mark.parametrize(("text", "message"), [('{"version": 2}', "upgrade lit-reason"), ('{"ver', "is damaged")])

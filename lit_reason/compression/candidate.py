@@ -1,0 +1,73 @@
+"""The export of a `compress`. It is made first and then judged, so the verdict is about the weights that are served."""
+
+import shutil
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from lit_reason.analysis.comparison import Comparison
+from lit_reason.analysis.verdict import Outcome
+from lit_reason.compression.folder import Folder, State
+from lit_reason.errors import UserError
+from lit_reason.export.exporter import SERVED_TYPE, TOLERANCE, export_model
+from lit_reason.export.fidelity import Fidelity
+from lit_reason.export.model_card import model_card
+from lit_reason.export.trained import Trained, read_trained
+from lit_reason.model.saving import naming_write_errors
+from lit_reason.model.source import read_source, weights_fingerprint
+from lit_reason.storage.evaluation import read_settings
+from lit_reason.storage.files import replace_file
+from lit_reason.storage.ownership import remove_files
+from lit_reason.storage.run_folder import evaluation_files
+
+
+def is_handed_over(folder: Folder, state: State) -> bool:
+    return "model" in state.claimed and folder.model.is_dir() and not folder.candidate.is_dir()
+
+
+def export_candidate(folder: Folder, state: State) -> None:
+    if state.fidelity and folder.candidate.is_dir():
+        return
+    shutil.rmtree(folder.candidate, ignore_errors=True)
+    try:
+        fidelity = export_model(
+            _trained(folder), folder.candidate, adapter=False, dtype=SERVED_TYPE, tolerance=TOLERANCE
+        )
+    except UserError as error:
+        raise UserError(
+            f"training has ended, but its model cannot be exported ({error}): then run this again"
+        ) from error
+    state.fidelity = asdict(fidelity)
+    folder.write(state)
+
+
+def discard_other_weights(folder: Folder, evaluations: list[Path]) -> None:
+    """Remove the evaluations that are not of the candidate, such as an earlier release's of the checkpoint."""
+    weights = weights_fingerprint(read_source(str(folder.candidate)))
+    for evaluation in evaluations:
+        files = evaluation_files(evaluation)
+        if files and read_settings(evaluation).made_by.get("weights") != weights:
+            remove_files(files, folder.path)
+
+
+def export_warnings(state: State) -> list[str]:
+    return Fidelity(**state.fidelity).warnings() if state.fidelity else []
+
+
+def hand_over(folder: Folder, result: Comparison) -> bool:
+    """Make the candidate the folder's model if the saving is shown, and else remove it. True if there is a model."""
+    if result.verdict.outcome is not Outcome.SHOWN:
+        shutil.rmtree(folder.candidate, ignore_errors=True)
+        return False
+    state = folder.read()
+    if state and state.fidelity and folder.candidate.is_dir():
+        trained = replace(_trained(folder), judged=result)
+        replace_file(
+            folder.candidate / "README.md", model_card(trained, Fidelity(**state.fidelity), False, SERVED_TYPE)
+        )
+        with naming_write_errors(folder.model, "move what is there away"):
+            folder.candidate.rename(folder.model)  # it never replaces a folder that holds anything
+    return True
+
+
+def _trained(folder: Folder) -> Trained:
+    return read_trained(folder.checkpoint, None)
