@@ -28,6 +28,16 @@ _ANY_BOX = re.compile(
 )
 _JUST_OPENED = re.compile(rf"{BOX}\{{ ?(?:\\text[a-z]{{0,2}}\{{ ?)?\Z")
 _BRACE = re.compile(rf"(?P<box>{_BOX_OPENING.pattern})|\\[\\{{}}]|[{{}}]")
+_MAX_GLUE = 20  # characters before a box in which a sign or factor is looked for
+# A sign, factor or operator that takes a box into a larger value. A list's bullet and a dash after a word are none.
+_OPERATOR = r"(?:[/×·÷±√]|\\(?:times|cdot|div|pm|mp|pi|sqrt|[dt]?frac|log|ln|exp|sin|cos|tan)(?![a-zA-Z]))"
+_GLUED_BEFORE = re.compile(
+    rf"(?:(?:[-−^]|(?<=\S)(?<![a-zA-Z*]{{2}}) ?[-−] +|(?<=[\w)}}]) ?\+ ?|\d ?\* ?|{_OPERATOR} ?|\}}\{{)"
+    r"(?:(?:\$|\\left|\\[,! (\[]|[({]) ?){0,3}|\d[(}]?|(?<![\w\\])[a-z])\Z"
+)
+_GLUED_AFTER = re.compile(
+    r"\.?\d|[ixyz]\b|\)?\^\{?[-\dn]|(?: |\\[,! ])?(?:[-−+*/] ?(?:\d|\\(?![)\]]|text|math))|(?!/)" + _OPERATOR + ")"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,3 +90,9 @@ def find_boxes(text: str, start: int, end: int) -> list[Marker]:
                     break
     boxes = (Marker("box", first, last, content=text[inside].strip()) for first, last, inside in closed)
     return [box for box in boxes if box.content]
+
+
+def is_glued(text: str, box: Marker, since: int = 0) -> bool:
+    """Whether the box holds only part of a value, as in `-\\boxed{5}`."""
+    before = _GLUED_BEFORE.search(text, max(since, box.start - _MAX_GLUE), box.start)
+    return bool(before or _GLUED_AFTER.match(text, box.end))

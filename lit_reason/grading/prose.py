@@ -44,12 +44,16 @@ _OPERATOR = re.compile(r" ?[-+*/×^] ?")
 _BETWEEN_BOXES = re.compile(r"(?i)\.\s|\n\n|\b(?:wait|actually|but|so|thus|then|therefore|hence|gives?)\b")
 
 
-def lenient_answer(text: str) -> str | None:
-    """A stated answer, else the last value of a finished reply. The text holds no thinking."""
-    # A base model answers, and then makes up the next question.
+def own_turn(text: str) -> str:
+    """A base model answers, and then makes up the next question or the next turn."""
     ends = (found.start() for found in _NEXT_QUESTION.finditer(text))
     text = text[: next((end for end in ends if _CONCLUSION.search(text, max(end - _LINE, 0), end)), None)]
-    text = text[:-200] + _SPECIAL_TOKENS.sub("", text[-200:]).rstrip()
+    return text[:-200] + _SPECIAL_TOKENS.sub("", text[-200:]).rstrip()
+
+
+def lenient_answer(text: str) -> str | None:
+    """A stated answer, else the last value of a finished reply. The text holds no thinking."""
+    text = own_turn(text)
     finished = re.search(r"[.!。][*\"')$]{0,3}\Z", text[-4:]) is not None
     # A reply that was cut off had moved on from what it said much earlier.
     since = 0 if finished or text.endswith(("$", r"\]", r"\)")) else len(text) - _RECENT
@@ -81,10 +85,10 @@ def stated_answer(text: str, since: int = 0) -> str | None:
             continue
         if answer := _said(text[statement.end() : statement.end() + _LINE], values_only=bool(boxes)):
             return answer
-    return _boxed(text, boxes)
+    return last_boxes(text, boxes)
 
 
-def _boxed(text: str, boxes: list[Marker]) -> str | None:
+def last_boxes(text: str, boxes: list[Marker]) -> str | None:
     """Boxes in one sentence are one list: the parts of an answer, or a hedge that matches no single gold."""
     contents = [box.content for box in boxes[-1:]]
     for later, earlier in pairwise(reversed(boxes[-50:])):

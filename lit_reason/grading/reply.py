@@ -3,24 +3,14 @@
 import re
 from dataclasses import dataclass
 
-from lit_reason.grading.markers import BOX, HEADER, LABEL, PLACEHOLDER, THINK_TAG, Marker, find_markers
+from lit_reason.grading.markers import BOX, HEADER, LABEL, PLACEHOLDER, THINK_TAG, Marker, find_markers, is_glued
 from lit_reason.grading.prose import lenient_answer
 from lit_reason.grading.segments import Span, find_segments
 
 _MAX_LABEL_GAP = 200  # characters between a label and its box
-_MAX_GLUE = 20  # characters before a box in which a sign or factor is looked for
 _DELIMITERS = " \t\r\n$*_`\\[]()"
 _CONNECTIVE = re.compile(r"(?:[^\S\n]|[$*,;/\\()\[\]{}]|text|q?quad|and|or){0,24}")
 _CLOSING = re.compile(r"(?:[\s$*_`.!。)\]}]|\\[)\]])*+")
-# A sign, factor or operator that takes a box into a larger value. A list's bullet and a dash after a word are none.
-_OPERATOR = r"(?:[/×·÷±√]|\\(?:times|cdot|div|pm|mp|pi|sqrt|[dt]?frac|log|ln|exp|sin|cos|tan)(?![a-zA-Z]))"
-_GLUED_BEFORE = re.compile(
-    rf"(?:(?:[-−^]|(?<=\S)(?<![a-zA-Z*]{{2}}) ?[-−] +|(?<=[\w)}}]) ?\+ ?|\d ?\* ?|{_OPERATOR} ?|\}}\{{)"
-    r"(?:(?:\$|\\left|\\[,! (\[]|[({]) ?){0,3}|\d[(}]?|(?<![\w\\])[a-z])\Z"
-)
-_GLUED_AFTER = re.compile(
-    r"\.?\d|[ixyz]\b|\)?\^\{?[-\dn]|(?: |\\[,! ])?(?:[-−+*/] ?(?:\d|\\(?![)\]]|text|math))|(?!/)" + _OPERATOR + ")"
-)
 
 
 @dataclass(frozen=True)
@@ -71,7 +61,7 @@ def read_reply(
         answered |= {box.marker.start: box.problem for box in boxes if box.labelled and box.problem is not None}
         markers = [marker for marker in markers if marker.kind != "label" or marker.problem in range(problem_count)]
         spans = find_segments(text, markers, answered, problem_count, in_think)
-    whole = [box if box and not _is_glued(text, box) else None for box in chosen]
+    whole = [box if box and not is_glued(text, box.marker, box.lead) else None for box in chosen]
     answers = [box.marker.content if box else None for box in whole]
     if lenient and not abandoned:
         said = _without_thinking(text, tags, in_think)
@@ -142,12 +132,6 @@ def _choose(boxes: list[_Box], problem_count: int) -> list[_Box | None]:
     best |= {box.problem: box for box in spoken}
     best |= {box.problem: box for box in boxes if box.labelled}
     return [best.get(index) for index in range(problem_count)]
-
-
-def _is_glued(text: str, box: _Box) -> bool:
-    """Whether the box holds only part of a value, as in `-\\boxed{5}`."""
-    start, end = box.marker.start, box.marker.end
-    return bool(_GLUED_BEFORE.search(text, max(box.lead, start - _MAX_GLUE), start) or _GLUED_AFTER.match(text, end))
 
 
 def _well_formed(text: str, chosen: list[_Box | None]) -> bool:

@@ -6,18 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from lit_reason.grading.choices import names_another_choice, read_pick
-from lit_reason.grading.prose import stated_answer
+from lit_reason.grading.final_number import final_number
+from lit_reason.grading.prose import own_turn, stated_answer
 from lit_reason.records import Problem
 from lit_reason.tasks.task import Completion, Task
 
-_TIMES = r"(?: |\\,)?(?:\\times|\\cdot|[×x·*])(?: |\\,)?"
-_POWER = f"(?:{_TIMES}10)?" + r"(?:\^-?\d+(?:\.\d+)?|\^\{-?\d+(?:\.\d+)?\}|⁻?[⁰¹²³⁴-⁹]+)"
-# A minus after a value subtracts. Digits that belong to a word or a unit, as in H2O and cm^2, are no number.
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)}%-])[-−–]\\?[$€£]?)?(?<![A-Za-z\d^_])(?<!\^\{)(?<!\d\.)"
-    r"(?P<digits>(?:\d+ ?)?\\[dt]?frac\{-?\d+\}\{\d+\}|(?:\d+ )?\d+/\d+(?!\.?\d)"
-    r"|(?:(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)(?:[eE][-+]?\d+|" + _POWER + ")?)"
-)
 _LETTER = re.compile(r"\(([A-Z])\)|\*\*([A-Z])\b|(?i:option|choice|is) ([A-Z])\b(?! [a-z])")
 
 
@@ -25,7 +18,6 @@ class GradedTask(Task):
     """A task whose answers the maths grader compares with the gold."""
 
     golds = "final"
-    answer_opening, answer_tokens = "The final answer is", 16
 
     def score_all(self, completions: Sequence[Completion]) -> Sequence[Any]:
         return self.grader.grade([each.answer for each in completions], [each.problem for each in completions])
@@ -34,20 +26,36 @@ class GradedTask(Task):
         return self.grader.gradable(problem)
 
 
-class NumberTask(GradedTask):
-    """Right if the last number of the reply equals the gold."""
+class ProseTask(Task):
+    """A task that finds the answer that a reply in prose commits to."""
+
+    answer_opening, answer_tokens = "The final answer is", 16
+
+    def find(self, reply: str, question: str) -> str | None:
+        raise NotImplementedError
+
+    def answer(self, reply: str) -> str | None:
+        return self.find(own_turn(reply), "")
+
+    def _answer_to(self, question: str, said: str) -> str | None:
+        overridden = type(self).answer is not ProseTask.answer
+        return self.answer(said) if overridden else self.find(own_turn(said), question)
+
+
+class NumberTask(ProseTask, GradedTask):
+    """Right if the number that the reply commits to equals the gold."""
 
     name = "number"
 
-    def answer(self, reply: str) -> str | None:
-        numbers = _NUMBER.findall(reply)
-        return "-" * bool(numbers[-1][0]) + re.sub(r"\{,\}|\\?,", "", numbers[-1][1]) if numbers else None
+    def find(self, reply: str, question: str) -> str | None:
+        return final_number(reply, question)
 
     def gradable(self, problem: Problem) -> bool:
-        return self.answer(problem.gold) is not None
+        answer = self.answer(problem.gold)
+        return answer is not None and (answer == problem.gold or self.grader.grade([answer], [problem])[0])
 
 
-class ChoiceTask(GradedTask):
+class ChoiceTask(ProseTask, GradedTask):
     """Right if the reply picks the gold's option, by its letter or by its text."""
 
     name = "choice"

@@ -125,10 +125,16 @@ class Task:
         lenient: bool = False,
         questions: Sequence[str] = (),
     ) -> tuple[list[Piece], bool]:
-        """Each problem's piece of a reply, and whether the reply kept the format."""
+        """Each problem's piece of a reply, and whether the reply kept the format.
+
+        `questions`, one for each problem, help a task to tell the answer from what the reply repeats.
+        """
         pieces = []
-        for span, said, finished in cut(text, count, stopped, in_think, self.fenced):
-            answer = self._answer_so_far(said, finished) if said else None
+        for position, (span, said, finished) in enumerate(cut(text, count, stopped, in_think, self.fenced)):
+            if said and finished and questions:
+                answer = self._answer_to(questions[position], said)
+            else:
+                answer = self._answer_so_far(said, finished) if said else None
             error = CUT_OFF if not finished else MISSING if answer is None else None
             pieces.append(Piece(answer, error, span, text if count == 1 else said))
         starts = [piece.span[0] for piece in pieces if piece.span and not piece.error]
@@ -149,6 +155,9 @@ class Task:
         graded = [checked_score(self.name, result, self.pass_score) for result in results]
         correct = [right and each.answer is not None for (_, right), each in zip(graded, completions, strict=True)]
         return [score for score, _ in graded], correct
+
+    def _answer_to(self, question: str, said: str) -> str | None:
+        return self._answer_so_far(said, True)
 
     def _answer_so_far(self, said: str, finished: bool) -> str | None:
         return self.answer(said) if finished else None

@@ -15,7 +15,7 @@ CAPITAL = "Capital of France?\n(A) Rome\n(B) Paris\n(C) Oslo"
 
 def is_right(task, reply, gold, question="?", **how):
     task = make_task(task)
-    (piece,), _ = task.read(reply, 1, **how)
+    (piece,), _ = task.read(reply, 1, questions=[question], **how)
     return task.grade([Completion(Problem(question, gold), piece.text, piece.answer)])[1][0]
 
 
@@ -28,18 +28,18 @@ def chatting(question, *earlier, **fields):
     [
         ("7 + 7 = 14 caps.", "14"),
         ("It is $1,250.50.", "1250.50"),
-        ("So 9-3", "3"),
+        ("So 9-3", None),
         ("She owes -$5 now", "-5"),
         ("x = −2.5", "-2.5"),
         ("It is \N{EN DASH}5", "-5"),
-        ("Pages 10\N{EN DASH}12", "12"),
+        ("Pages 10\N{EN DASH}12", None),
         ("\\frac{-1}{2}", "\\frac{-1}{2}"),
         ("1, 2, 300", "300"),
         ("The area is 12 cm^2.", "12"),
         ("3 litres of H2O", "3"),
         ("It is 3/4 full", "3/4"),
         ("\\boxed{\\frac{3}{4}}", "\\frac{3}{4}"),
-        ("2 1/2 cups", "2 1/2"),
+        ("2 1/2 cups", "2\\frac{1}{2}"),
         ("about .5", ".5"),
         ("Well...5", "5"),
         ("6e3 m", "6e3"),
@@ -47,7 +47,7 @@ def chatting(question, *earlier, **fields):
         ("No idea.", None),
     ],
 )
-def test_the_last_number(reply, number):
+def test_a_number_is_returned_without_its_dress(reply, number):
     assert make_task("number").answer(reply) == number
 
 
