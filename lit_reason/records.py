@@ -35,6 +35,7 @@ class Problem:
     row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # every column, as it was read
     source: str = field(default="", compare=False)  # the name of its set
     group_value: str = field(default="", compare=False)  # its cell in --data.group_column
+    filed_context: str | None = field(default=None, compare=False, repr=False)  # see `data.chats.filed_context`
     cluster: str = field(default="", compare=False)  # the same for related problems: see `data.clusters`
 
     @property

@@ -53,7 +53,7 @@ def grade(
     Args:
         file: A table with the columns `gold` and `response`. Any `question` is used. FILE:SHEET picks a sheet.
         output: A JSON Lines file for the rows, in order, with `answer` and `correct` added.
-        task: math, number, choice, exact, json, code, judge, or the module.name of a reward function or a Task.
+        task: math, number, choice, label, exact, json, code, judge, or the module.name of a reward function or a Task.
         pass_score: The score from which a response counts as correct. --task.pass_score is the same.
         url: For judge: its server. --task.url is the same.
         model: For judge: the server's name for it. --task.model is the same.
@@ -62,7 +62,7 @@ def grade(
         lenient: For math: also read answers from prose ("the answer is ..."). By default only a box counts.
         gold_column: The column that holds the gold answer, if it is not found by itself.
         response_column: The column that holds the response.
-        question_column: The column that holds the question.
+        question_column: The column that holds the question, or several with commas between them.
         encoding: The encoding of a text file, where it cannot be told.
         workers: Processes for symbolic comparisons, or the programs or requests to a judge at once.
         timeout_seconds: Processor time for one symbolic comparison. Past it the answer counts as wrong.
@@ -72,6 +72,7 @@ def grade(
     at_once = workers if task in ("code", "judge") else None
     scorer = make_task(TaskSettings(task, pass_score, task_timeout, None, args, url, model, at_once))
     scorer.grader = Grader(workers, timeout_seconds)
+    scorer.prepare(saved.problem for saved in read_responses(source, part, named, scorer.golds, encoding))
     responses = whole_replies(read_responses(source, part, named, scorer.golds, encoding))
     total = sum(1 for _ in read_responses(source, part, named, scorer.golds, encoding)) if sys.stderr.isatty() else None
     counts: Counter[str] = Counter()
@@ -104,7 +105,9 @@ def grade(
 
 def _read(task: Task, saved: SavedResponse, lenient: bool) -> Piece:
     text = _MARKS.standardised(saved.response)
-    return task.read(text, saved.prompt_size, stopped=saved.stopped, lenient=lenient)[0][saved.position]
+    questions = [saved.problem.question] * saved.prompt_size
+    pieces, _ = task.read(text, saved.prompt_size, stopped=saved.stopped, lenient=lenient, questions=questions)
+    return pieces[saved.position]
 
 
 def _file_and_part(file: str) -> tuple[Path, str | None]:

@@ -38,16 +38,17 @@ def inspect(
         jsonl: Print every problem as a line of JSON: `question`, `answer`, and any `difficulty`, `messages`, `tools`.
         show: How many problems to show.
         training: Read the split that `fit` would train on.
-        question_column: The column that holds the question, if it is not found by itself.
+        question_column: The column that holds the question, or several with commas between them.
         answer_column: The column that holds the gold answer.
         difficulty_column: The column that holds the difficulty.
         group_column: The column whose value related rows share, such as a customer or a story.
         encoding: A text file's encoding, such as cp1252, if it is guessed wrongly.
     """
     require(show >= 0, "--show must be 0 or more")
+    scorer = make_task(task)
     found = read_problems(
         source,
-        golds=make_task(task).golds,
+        golds=scorer.golds,
         training=training,
         encoding=encoding,
         question_column=question_column,
@@ -57,6 +58,12 @@ def inspect(
     )
     if found.absent_columns:  # with one source, the flag can only be a slip
         raise UserError(f"{source} has no column {found.absent_columns[0]!r}: correct the flag or leave it out")
+    scorer.prepare(found.problems)
+    if lost := [problem for problem in found.problems if not scorer.gradable(problem)]:
+        found.notes.append(
+            f"under --task={task}, no reply can be right on {len(lost):,} of the {len(found.problems):,} rows, such as "
+            f"{lost[0].question[:40]!r} with the gold {lost[0].gold[:40]!r}: correct them, or choose another task"
+        )
     if jsonl:
         _print_jsonl(found)
     else:
@@ -85,7 +92,7 @@ def _print_summary(found: ProblemSet, show: int) -> None:
         )
     for number, problem in enumerate(found.problems[:show], 1):
         print(f"\nProblem {number}" + ("" if problem.difficulty is None else f" (difficulty {problem.difficulty:g})"))
-        turns = "\n".join(f"{turn['role']}: {turn.get('content') or turn.get('tool_calls')}" for turn in problem.chat)
+        turns = "\n".join(f"{turn['role']}: {turn['content']}{turn.get('tool_calls', '')}" for turn in problem.chat)
         print("  " + printable(turns or problem.question).replace("\n", "\n  "))
         print(f"Answer: {one_line(problem.gold)}")
     if found.skipped or found.notes:

@@ -29,9 +29,9 @@ def _pointed_at(answer: str, options: list[str], way: str) -> int | None:
 def find_option_columns(columns: Columns) -> list[Column]:
     """Columns such as `A`, `B`, `C`, or `option_a`, or `choice1`."""
     free = {column.key: column for column in columns.unused()}
-    for prefix in ("option", "choice", "opt", "answer", ""):
+    for prefix in ("option", "choice", "opt", "op", "answer", ""):
         # Sums keep their operands in `a` and `b`, and judges two replies in `answer_a` and `answer_b`.
-        is_clear = prefix not in ("answer", "")
+        is_clear = prefix not in ("op", "answer", "")
         for labels in [LETTERS.lower(), "0123456789", "123456789"] if is_clear else [LETTERS.lower()]:
             found = [free[key] for key in takewhile(free.__contains__, (prefix + label for label in labels))]
             if len(found) >= 2 and (is_clear or _has_letter_answers(columns, found)):

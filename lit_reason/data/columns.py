@@ -1,5 +1,6 @@
 """Which column holds what, judged from a table's first rows."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -31,6 +32,18 @@ class Column:
         return value
 
 
+class JoinedColumn(Column):
+    """Several columns as one text, each after its name. An empty one is left out."""
+
+    def __init__(self, parts: list[Column]) -> None:
+        super().__init__((",".join(part.name for part in parts),))
+        self.parts = parts
+
+    def __call__(self, row: Row) -> str:
+        cells = ((part.name, value) for part in self.parts if not is_blank(value := part(row)) and value == value)
+        return "\n".join(f"{name}: {_written(value)}" for name, value in cells)
+
+
 class Columns:
     """The columns of a table's first rows, which are put back. `named` maps a role to the column the user asked for.
 
@@ -55,6 +68,9 @@ class Columns:
                 paths.update(dict.fromkeys((name, inner) for inner in value if isinstance(inner, str)))
         self.all = list(map(Column, paths))
         self.chosen = {role: column for role, name in named.items() if name and (column := self._named(name))}
+        parts = [self._named(name.strip()) for name in (named.get("question") or "").split(",")]
+        if "question" not in self.chosen and all(parts):
+            self.chosen["question"] = JoinedColumn(parts)
         self.absent = {role: name for role, name in named.items() if name and role not in self.chosen}
         self.used = dict(self.chosen)  # by role
 
@@ -66,7 +82,8 @@ class Columns:
 
     def unused(self) -> list[Column]:
         """The column that groups the rows may be a part of the problem too, as a passage is."""
-        taken = {column.path for role, column in self.used.items() if role != "group"}
+        used = [column for role, column in self.used.items() if role != "group"]
+        taken = {part.path for column in used for part in getattr(column, "parts", [column])}
         return [column for column in self.all if column.path not in taken]
 
     def find(self, role: str, ranks: Sequence[frozenset[str]]) -> Column:
@@ -91,7 +108,8 @@ class Columns:
 
     def missing(self, role: str) -> UserError:
         missing = f"no column {self.absent[role]!r}" if role in self.absent else f"no {role} column"
-        cure = f"name one with {self.flag.format(role)}, or give the table a header if it has none"
+        how_many = "one, or several with commas between them," if role == "question" else "one"
+        cure = f"name {how_many} with {self.flag.format(role)}, or give the table a header if it has none"
         return UserError(f"{self.location}: found {missing} among {listed(self.all)}: {cure}")
 
     def rival(self, role: str, keys: frozenset[str], *, may_wrap: bool = True) -> Column:
@@ -125,6 +143,12 @@ class Columns:
 
 def listed(columns: Sequence[Column]) -> str:
     return ", ".join(repr(column.name[:40]) for column in columns[:20]) + (", ..." if columns[20:] else "")
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, str):
+        return value.strip()
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else _flat(value)
 
 
 def _flat(value: Any) -> str:

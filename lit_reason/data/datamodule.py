@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import LightningDataModule
 
 from lit_reason.data.clusters import are_related, clustered
+from lit_reason.data.columns import Column, listed
 from lit_reason.data.grouping import Mixture, TrainingPrompts, evaluation_prompts
 from lit_reason.data.holdout import HOLDOUT, Holdout, HoldoutRule
 from lit_reason.data.questions import QuestionTable
-from lit_reason.data.sources import read_problems
-from lit_reason.errors import require
+from lit_reason.data.sources import ProblemSet, read_problems
+from lit_reason.errors import UserError, require
 from lit_reason.records import EvalPrompt, Problem, Prompt, StepPrompts, copy_key
 from lit_reason.seeds import derive_seed
 from lit_reason.settings import EvalProtocol
@@ -25,6 +26,7 @@ from lit_reason.tasks.packing import require_packable
 log = logging.getLogger(__name__)
 
 _CURE = "to a benchmark, a Hub id or a file"
+_HARMLESS_OVERLAP = 0.05  # the share of a validation set
 _EVAL_ROLLOUTS_PER_RANK = 256  # sampled between two saves of an evaluation
 
 
@@ -82,7 +84,7 @@ class ProblemDataModule(LightningDataModule):
         predict: The source for `predict`: questions that need no gold.
         problems_per_prompt: N in training.
         prompts_per_step: The prompts of one step, over all ranks.
-        question_column: The column of questions, where it cannot be told.
+        question_column: The column of questions, where it cannot be told, or several with commas between them.
         answer_column: The column of gold answers, where it cannot be told.
         difficulty_column: The column of difficulties, where it cannot be told.
         owner_column: In `predict`, the column that says whose each question is. No prompt mixes owners.
@@ -91,6 +93,7 @@ class ProblemDataModule(LightningDataModule):
             or its `position` in the file. A checkpoint keeps its run's split.
         group_column: Rows with the same value in this column, such as a customer or a story, stay on one side of every
             split and count as one in intervals.
+        slices: More columns to slice a verdict by.
     """
 
     def __init__(
@@ -110,6 +113,7 @@ class ProblemDataModule(LightningDataModule):
         encoding: str | None = None,
         holdout_by: HoldoutRule = "content",
         group_column: str | None = None,
+        slices: list[str] | None = None,
     ) -> None:
         super().__init__()
         require(isinstance(protocol, EvalProtocol | None), "give the data by name, as in ProblemDataModule(train=rows)")
@@ -121,6 +125,8 @@ class ProblemDataModule(LightningDataModule):
         self.difficulty_column, self.encoding = difficulty_column, encoding
         self.predict, self.owner_column, self.holdout_by = predict, owner_column, holdout_by
         self.group_column = group_column
+        self.slices = slices or []
+        self.doubts: list[str] = []  # they are stored with an evaluation, and keep a saving from being shown
         self.holdout: Holdout | None = None  # how the sources were split, if they were
         self.origin = 0, 0  # a step, and the prompts before it: a resume may change the prompts of a step
         self.task: Task = MathTask()  # of the sources that name none; the module puts its own here
@@ -179,13 +185,15 @@ class ProblemDataModule(LightningDataModule):
         if stored:
             self._arrange(self._read_for[0], stored)
         if not stored or any(cutoff > safe for name, cutoff in stored.cutoffs.items() if name not in known):
-            log.warning(
+            self.doubts.append(
                 "The checkpoint's run did not hold problems out of this --data.train, so it may have been trained on "
                 "these: set --data.val to problems that it has not seen."
             )
+            log.warning(self.doubts[-1])
 
     def _arrange(self, stage: str, holdout: Holdout | None) -> None:
         self.holdout, self.eval_sets = holdout, {}
+        self.doubts = []
         self.train_sets, held = holdout.split(self._whole) if holdout else (self._whole, {})
         for name in (name for name, problems in held.items() if not problems):
             log.warning(f"{name} has too few problems to hold any out: set --data.val to validate.")
@@ -195,6 +203,7 @@ class ProblemDataModule(LightningDataModule):
                 self.eval_sets |= {_free_name(name, self.eval_sets): problems} if problems else {}
         require(self.eval_sets or stage == "fit", f"there is nothing to evaluate: set --data.val {_CURE}")
         self.check_packing(self.protocol.problems_per_prompt)
+        self.check_slices(self.eval_sets)
         keys = [_key(problem) for problems in self.eval_sets.values() for problem in problems]
         if copies := len(keys) - len(set(keys)):
             log.warning(
@@ -208,16 +217,35 @@ class ProblemDataModule(LightningDataModule):
         for name, problems in self.eval_sets.items() if size > 1 else ():
             require_packable(problems, name)
 
-    def _read(self, source: Source, training: bool) -> tuple[str, list[Problem]]:
-        task = self.task if source.task is None else make_task(source.task)
+    def check_slices(self, sets: dict[str, list[Problem]]) -> None:
+        """Refuse a column to slice by that no row has."""
+        rows = [problem.row for problems in sets.values() for problem in problems]
+        for name in self.slices if rows else ():
+            if not any(name in row or Column(tuple(name.split(".", 1)))(dict(row)) is not None for row in rows):
+                known = listed([Column((column,)) for column in rows[0]])
+                raise UserError(f"no problem to evaluate has a column {name!r}: choose --slices among {known}")
+
+    def _read_problems(self, source: Source, task: Task, training: bool) -> ProblemSet:
         roles = ("question", "answer", "difficulty", "group")
         named = {f"{role}_column": getattr(self, f"{role}_column") for role in roles}
-        found = read_problems(source.source, golds=task.golds, training=training, encoding=self.encoding, **named)
+        return read_problems(source.source, golds=task.golds, training=training, encoding=self.encoding, **named)
+
+    def _problems_beside(self, source: Source, task: Task) -> Iterator[Problem]:
+        """Those of every source with the same task, whatever the stage, so that all stages ask alike."""
+        for given, training in ((self.train, True), (self.val, False), (self.test, False)):
+            for other in _listed(given):
+                if other.task == source.task and not _is_holdout(other):
+                    yield from self._read_problems(other, task, training).problems
+
+    def _read(self, source: Source, training: bool) -> tuple[str, list[Problem]]:
+        task = self.task if source.task is None else make_task(source.task)
+        found = self._read_problems(source, task, training)
         if warning := found.warning():
             log.warning(warning)
         key = _free_name(source.name or found.name, self.tasks)
         self.tasks[key], task.grader = task, self.task.grader
         problems = [replace(problem, source=key) for problem in found.problems]
+        task.prepare(itertools.chain(problems, self._problems_beside(source, task)))
         task.check(problems)
         return source.name or found.name, problems
 
@@ -239,10 +267,13 @@ class ProblemDataModule(LightningDataModule):
         related = iter(are_related(evaluated, self.train_problems))
         for name, problems in self.eval_sets.items():
             if overlap := sum(itertools.islice(related, len(problems))):
-                log.warning(
+                warning = (
                     f"{overlap} of the {len(problems)} validation problems in {name} overlap the training problems "
-                    "or are related to them, so its accuracy will flatter the model."
+                    "or are related to them, so its accuracy will flatter the model. Set --data.val to others."
                 )
+                log.warning(warning)
+                if overlap > _HARMLESS_OVERLAP * len(problems):
+                    self.doubts.append(warning)
 
     def prompts(self, step: int, stream: int | str = 0, count: int | None = None) -> list[Prompt]:
         """A step's prompts. Dynamic sampling and calibration draw theirs from other streams."""

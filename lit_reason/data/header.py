@@ -19,7 +19,9 @@ def find_header(top: Sequence[Cells], named: Collection[str]) -> tuple[int, int]
 
     Without familiar names it is the first row that is as full as most are: a title has fewer cells.
     """
-    familiar = (ALL_QUESTION | ALL_ANSWER | set(map(column_key, named))) - {""}
+    familiar = (
+        ALL_QUESTION | ALL_ANSWER | {column_key(part) for name in named for part in (name, *name.split(","))}
+    ) - {""}
     names = [{column_key(cell) for cell in cells if isinstance(cell, str)} & familiar for _, cells in top]
     scores = [min(2, len(found)) for found in names]
     sizes = [sum(not is_blank(cell) for cell in cells) for _, cells in top]

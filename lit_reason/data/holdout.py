@@ -56,6 +56,8 @@ class Holdout:
         return {name: [problem for problem in own if side(problem) not in excluded] for name, own in sets.items()}, held
 
     def _rank(self, problem: Problem) -> float:
+        if self.by == "content" and problem.filed_context is not None:
+            return rank_of(problem.question, problem.filed_context)
         return rank_of(problem.question, "" if self.by == "position" else problem.context)
 
     def _draw_clusters(self, distinct: dict[str, dict[float, Problem]]) -> None:

@@ -25,21 +25,22 @@ def read_dataset(location: str, configs: Sequence[str | None], split: str | None
         else:
             loaded = [_load(location, config) for config in configs]
     turns = chain.from_iterable(zip_longest(*(_rows(_split(each, split, training, location)) for each in loaded)))
-    return Table(enumerate((row for row in turns if row is not None), 1))
+    return Table(enumerate((row for row in turns if row is not None), 1), pads=True)
 
 
 def read_loaded(data: Any, training: bool) -> Table:
     """Rows that are already in memory: a list of dicts, a Dataset or a DatasetDict."""
-    if not isinstance(data, list | tuple):
+    if pads := not isinstance(data, list | tuple):
         import datasets
 
         known = isinstance(data, datasets.Dataset | datasets.DatasetDict)
         require(known, f"a {type(data).__name__} is not a source: give a name, a path, a Dataset or a list of dicts")
         data = _rows(_split(data, None, training, "the DatasetDict"))
-    return Table(
+    rows = (
         (number, {str(name): row[name] for name in row}) if isinstance(row, Mapping) else Skipped(number, "not a dict")
         for number, row in enumerate(data, 1)
     )
+    return Table(rows, pads=pads)
 
 
 def _load(location: str, config: str | None) -> Any:

@@ -6,8 +6,18 @@ from typing import Any
 
 from lit_reason.data import choices, names
 from lit_reason.data.cells import Unusable, difficulty_of, gold_of, id_of, stored, text_of, unpack, whole_text
-from lit_reason.data.chats import answer_of, question_of, text_in, tools_of, turns_of
+from lit_reason.data.chats import (
+    answer_of,
+    asking,
+    filed_context,
+    question_of,
+    text_in,
+    tools_of,
+    turns_of,
+    without_nulls,
+)
 from lit_reason.data.columns import Column, Columns
+from lit_reason.data.json_text import json_text
 from lit_reason.data.rows import Row, Skipped
 from lit_reason.errors import UserError
 from lit_reason.records import MAY_LACK_GOLD, Golds, Message, Problem
@@ -28,7 +38,8 @@ class Layout:
         self.wrong_answers = [c for c in columns.all if c.key.startswith("incorrectanswer") and not saved]
         columns.used |= {f"option {column.name}": column for column in self.option_columns + self.wrong_answers}
         has_tests = any(column.name == "test_list" for column in columns.all)
-        self.question = columns.find("question", names.QUESTION + names.BESIDE_TESTS * has_tests)
+        has_label = any(column.key == "label" for column in columns.all)
+        self.question = columns.find("question", names.QUESTION + (names.TEXT if has_tests or has_label else ()))
         if not (self.question or saved):
             raise columns.missing("question")
         is_named = "question" in columns.chosen
@@ -46,7 +57,8 @@ class Layout:
         stands_alone = is_named or saved or (self.has_chat() and golds in ("whole", *MAY_LACK_GOLD))
         self.lead_in = columns.find("lead-in", () if stands_alone else names.LEAD_IN)
         self.option_list = columns.find("options", () if self.option_columns else names.CHOICES)
-        self.system, self.tools = columns.find("system", names.SYSTEM), columns.find("tools", names.TOOLS)
+        self.system = columns.find("system", names.beside(self.chat.path, names.SYSTEM))
+        self.tools = columns.find("tools", names.beside(self.chat.path, names.TOOLS))
         is_solution = self.answer is self.chat or self.answer.key in names.SOLUTION | names.MODEL_OUTPUT
         self.worked = is_solution and "answer" not in columns.chosen and not saved
         self.examples = list(self._find_examples())
@@ -102,8 +114,7 @@ class Layout:
             raise Unusable("a spreadsheet's row of totals" if question else "no question")
         options: list[str] = []
         with suppress(*self._forgiven):
-            value = answer_of(self.answer(row))
-            gold = gold_of(value, worked=self.worked) if self.golds in ("final", None) else whole_text(value)
+            gold = self._gold(answer_of(self.answer(row)))
             if self.answer and not gold:
                 raise Unusable("no answer")
         with suppress(*self._forgiven):
@@ -112,7 +123,18 @@ class Layout:
         chat, tools = self._chat(row, question, options), tools_of(self.tools(row))
         cells = {name: stored(cell) for name, cell in row.items()}
         difficulty = difficulty_of(self.difficulty(row))
-        return Problem(question, gold, difficulty, tuple(chat), tools, cells, group_value=id_of(self.group(row)))
+        filed = filed_context(self.chat(row), text_of(self.system(row)), self.tools(row)) if tools or chat[1:] else None
+        group = id_of(self.group(row))
+        return Problem(question, gold, difficulty, tuple(chat), tools, cells, group_value=group, filed_context=filed)
+
+    def _gold(self, value: Any) -> str:
+        if self.golds in ("final", None):
+            return gold_of(value, worked=self.worked)
+        if self.golds == "whole" and isinstance(value, bool):
+            return json_text(value)
+        # Each call has been given the arguments of all the others.
+        is_padded = self.columns.table.pads and '"arguments": {' in whole_text(value)
+        return whole_text(without_nulls(value) if is_padded else value)
 
     def _choice(self, row: Row, question: str, gold: str) -> tuple[list[str], str]:
         """The options, and the gold as their letter where it is a final answer."""
@@ -129,10 +151,6 @@ class Layout:
 
     def _chat(self, row: Row, question: str, options: list[str]) -> list[Message]:
         turns = turns_of(self.chat(row))
-        while turns and turns[-1]["role"] == "assistant":
-            turns.pop()
         if options and (asked := [turn for turn in turns if turn["role"] == "user"]):
             asked[-1]["content"] = choices.list_options(text_in(asked[-1]), options)
-        if (system := text_of(self.system(row))) and not (turns and turns[0]["role"] == "system"):
-            return [{"role": "system", "content": system}, *(turns or [{"role": "user", "content": question}])]
-        return turns
+        return asking(turns, text_of(self.system(row)), question)

@@ -15,6 +15,12 @@ def _ranks(names: str) -> tuple[frozenset[str], ...]:
     return tuple(frozenset(map(column_key, rank.split())) for rank in names.split(";"))
 
 
+def beside(path: tuple[str, ...], ranks: tuple[frozenset[str], ...]) -> tuple[frozenset[str], ...]:
+    """The same names, first inside the object that holds `path`: `request.tools` belongs to `request.messages`."""
+    inside = [frozenset(column_key(path[0]) + key for key in keys) for keys in ranks] if path[1:] else []
+    return (*inside, *ranks)
+
+
 QUESTION = _ranks(
     "question problem questions problems question_text problem_text problem_statement question.stem;"
     "prompt query input; instruction messages conversations q"
@@ -26,20 +32,20 @@ ANSWER = _ranks(
 )
 LABEL, SOLUTION, MODEL_OUTPUT = ANSWER[3:6]  # the last two are worked answers, whose gold is their box
 REFERENCE = (*ANSWER[:3], *_ranks("reference"), *ANSWER[3:])  # what a judge is shown
-BESIDE_TESTS = _ranks("text")  # MBPP's question
+TEXT = _ranks("text; sentence")  # the question beside MBPP's tests, or beside a `label`
 DIFFICULTY = _ranks("difficulty difficulty_level; level; extra_info.difficulty extra_info.level")
 LEAD_IN = _ranks("body context passage instruction")
 CHOICES = _ranks("choices options answer_choices question.choices")
 GROUP = _ranks("conversation_id; dialogue_id; dialog_id; thread_id")
-SYSTEM, TOOLS = _ranks("system system_prompt"), _ranks("tools; functions")
+SYSTEM, TOOLS = _ranks("system system_prompt"), _ranks("tools; functions; function")
 
 # In a table of saved responses, where `output` and the like are the model's.
 SAVED = {
     "gold": _ranks(
         "gold; gold_answer; ground_truth; reward_model.ground_truth; expected_answer; reference; target; gt; answer"
     ),
-    "response": _ranks("response; completion; model_response; model_output; output; generation; prediction"),
-    "question": _ranks("question; problem; prompt; input; messages; conversations"),
+    "response": _ranks("response; completion; model_response; model_output; output; generation; prediction; resps"),
+    "question": _ranks("question; problem; prompt; input; messages; conversations; doc.question; doc.problem"),
 }
 
 # In the rows that `predict` and `validate` write, `answer` is the model's.

@@ -8,7 +8,7 @@ from typing import Any
 
 from lit_reason.data import names
 from lit_reason.data.cells import Unusable, restore_commands, text_of
-from lit_reason.data.chats import answer_of
+from lit_reason.data.chats import answer_of, turns_of
 from lit_reason.data.columns import Columns
 from lit_reason.data.layout import Layout
 from lit_reason.data.rows import Row, Skipped
@@ -16,6 +16,8 @@ from lit_reason.data.tables import open_table
 from lit_reason.errors import UserError
 from lit_reason.grading.markers import HEADER
 from lit_reason.records import MAY_LACK_GOLD, Golds, Problem
+
+_WRAPPERS = ("body", "choices", "message", "text")  # from the outside in
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,13 @@ def _as_asked(row: Mapping[str, Any]) -> Row:
 
 
 def _reply(value: Any) -> str:
-    """Text, or the assistant's last message. A model's text is graded whatever it holds."""
-    if not isinstance(value, str):
-        value = answer_of([value] if isinstance(value, dict) else value)
-    if isinstance(value, list) and len(value) != 1:
-        raise Unusable("its response is a list (put each response in a row of its own)")
-    value = value[0] if isinstance(value, list) else value
+    """Text, or the assistant's last message, also inside a server's reply. It is graded whatever it holds."""
+    if isinstance(value, dict) and (wrapper := next(filter(value.get, _WRAPPERS), None)):
+        return _reply(value[wrapper])
+    if not isinstance(value, str) and turns_of(turns := [value] if isinstance(value, dict) else value):
+        value = answer_of(turns)
+    if isinstance(value, list):
+        if len(value) != 1:
+            raise Unusable("its response is a list (put each response in a row of its own)")
+        return _reply(value[0])
     return restore_commands(value) if isinstance(value, str) else text_of(value)

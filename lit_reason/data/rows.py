@@ -39,6 +39,7 @@ class Table:
     rows: Iterator[Entry]
     unit: str = "row"  # what the numbers count
     notes: list[str] = field(default_factory=list)  # guesses that the user should hear of
+    pads: bool = False  # it is Arrow's, where a key that an object lacks is null
 
 
 class StandIn(str):

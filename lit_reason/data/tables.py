@@ -33,8 +33,10 @@ def open_table(path: Path, part: str | None = None, named: Collection[str] = (),
             part is None or suffix in _JSON + _WORKBOOK,
             f"{path} has no parts, such as sheets, to choose from: remove ':{part}'",
         )
-        if suffix in _WORKBOOK + _PARQUET:
-            return Table(read_workbook(path, part, named) if suffix in _WORKBOOK else read_parquet(path))
+        if suffix in _WORKBOOK:
+            return Table(read_workbook(path, part, named))
+        if suffix in _PARQUET:
+            return Table(read_parquet(path), pads=True)
         encoding, notes = (encoding, []) if encoding else detect_encoding(path)
         if suffix in _JSON:
             return Table(*read_json(path, encoding, part), notes)

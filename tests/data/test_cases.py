@@ -162,3 +162,56 @@ def test_the_rows_that_validate_wrote_know_their_place():
     assert [(each.position, each.prompt_size) for each in saved] == [(0, 3), (1, 3), (2, 3)] * 2
     assert [each.problem.gold for each in saved] == ["9", "11", "10", "7", "12", "8"]
     assert saved[0].columns == {"gold": "gold", "response": "response", "question": "question"}
+
+
+def test_typed_parts_and_medmcqas_options():
+    assert pairs(read_problems(CASES / "typed_parts.jsonl")) == [("What is 6 * 7?", "42"), ("What is 9 + 8?", "17")]
+    found = read_problems(CASES / "op_columns.jsonl", answer_column="cop")
+    assert [problem.gold for problem in found.problems] == ["B", "D", "A"]
+    assert found.problems[0].question == "Which bone is in the thigh?\n(A) Ulna\n(B) Femur\n(C) Radius\n(D) Tibia"
+
+
+@pytest.mark.parametrize(("name", "column"), [("nested_tools", "request.input"), ("allowed_values", None)])
+def test_tools_beside_a_nested_chat(name, column):
+    found = read_problems(CASES / f"{name}.jsonl", golds="whole", question_column=column)
+    assert {(len(problem.chat), len(problem.tools)) for problem in found.problems} == {(1, 1)}
+    assert not found.warning()
+
+
+def test_a_null_that_the_user_wrote_stays_in_the_gold():
+    (problem,) = read_problems(CASES / "null_argument.jsonl", golds="whole").problems
+    assert json.loads(problem.gold)[0]["function"]["arguments"] == {"id": 4, "due": None}
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "summary"),
+    [
+        ("padded.parquet", ["--task=json"], "2 of 2"),
+        ("harness_samples.jsonl", ["--task=number"], "1 of 2"),
+        ("harness_samples.jsonl", ["--task=number", "--response_column=resps"], "1 of 2"),
+        ("batch_output.jsonl", ["--task=number"], "1 of 2"),
+    ],
+)
+def test_saved_responses_of_other_tools(name, flags, summary, capsys):
+    main(["grade", str(CASES / name), *flags])
+    assert capsys.readouterr().out.startswith(f"{summary} correct")
+
+
+def test_inspect_counts_the_rows_that_no_reply_can_pass(capsys):
+    main(["inspect", str(CASES / "prose_golds.jsonl"), "--task=json"])
+    assert "no reply can be right on 3 of the 4 rows" in capsys.readouterr().out
+
+
+def test_a_question_of_several_columns(tmp_path):
+    path = tmp_path / "tickets.csv"
+    path.write_text("Tickets\nSubject,Body,Team\nRefund,I paid twice.,billing\n,It crashes.,bugs\n,,bugs\n")
+    found = read_problems(path, golds="whole", question_column="subject, body", answer_column="team")
+    assert pairs(found) == [("Subject: Refund\nBody: I paid twice.", "billing"), ("Body: It crashes.", "bugs")]
+    assert [row.reason for row in found.skipped] == ["no question"]
+    assert next(iter(QuestionTable(path, "subject,body"))).question == found.problems[0].question
+    with pytest.raises(UserError, match=r"no column 'subject,text' .* several with commas"):
+        read_problems(path, question_column="subject,text")
+
+
+def test_a_text_beside_a_label_is_the_question_and_a_boolean_gold_is_json():
+    assert pairs(read_problems([{"text": "Great film.", "label": True}], golds="whole")) == [("Great film.", "true")]

@@ -23,16 +23,16 @@ def one(row, **options):
     return problem
 
 
-CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+CALL = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
 TOOLS = [
-    {"name": "weather", "parameters": {"city": {"type": "string"}}},
-    {"name": "clock", "parameters": {"zone": {"type": "string"}}},
+    {"type": "function", "function": {"name": "weather", "parameters": {"city": {"type": "string"}}}},
+    {"type": "function", "function": {"name": "clock", "parameters": {"zone": {"type": "string"}}}},
 ]
 CHAT = [
     turn("system", " Be brief. "),
     turn("user", "Is it warm?", name="ann"),
-    {"role": "assistant", "tool_calls": [CALL]},
-    turn("tool", "3 C"),
+    turn("assistant", "", tool_calls=[CALL]),
+    turn("tool", "3 C", tool_call_id="a"),
     turn("user", "And in F?"),
 ]
 ROW = {"prompt": CHAT, "tools": TOOLS, "answer": "37.4", "id": 7}
