@@ -4,6 +4,7 @@
     python scripts/benchmark_grading.py DATA agreement   verdicts against the labels; --show lists the disagreements
     python scripts/benchmark_grading.py DATA golds       every gold against itself and against a near miss
     python scripts/benchmark_grading.py DATA reading     the time to read hostile replies of growing size
+    python scripts/benchmark_grading.py DATA numbers     what `number` misreads, with and without the replies' marks
 
 DATA holds `benchmarks/` and `responses/`.
 """
@@ -20,9 +21,12 @@ from typing import Any
 
 from lit_reason.data.sources import read_problems
 from lit_reason.grading.grader import Grader
+from lit_reason.grading.markers import find_boxes
+from lit_reason.grading.normalise import answer_key
 from lit_reason.grading.reply import read_reply
 from lit_reason.grading.thinking import ThinkingMarks
 from lit_reason.records import Problem
+from lit_reason.tasks import NumberTask
 from lit_reason.terminal import one_line, table
 
 Row = dict[str, Any]
@@ -121,6 +125,37 @@ def golds(data: Path, grader: Grader) -> None:
     print(f"{len(accepted)} near misses accepted, {grader.failures} stopped at a limit")
 
 
+def marked_number(response: str) -> tuple[str, str] | None:
+    """The plain number in a reply's last box or closing `A:` line, and the reply without those marks."""
+    if closing := re.search(r"\nA: (.*)\Z", response):
+        number, unmarked = closing[1], re.sub("<<.*?>>", "", response[: closing.start()])
+    else:
+        number, unmarked = read_reply(response, 1).answers[0] or "", response
+        for box in reversed(find_boxes(response, 0, len(response))):
+            unmarked = unmarked[: box.start] + box.content + unmarked[box.end :]
+    return (number, unmarked) if re.fullmatch(r"-?\d+(?:\.\d+)?", number) else None
+
+
+def misread_numbers(rows: list[Row]) -> tuple[int, int, int]:
+    """The replies that mark a plain number, and those that `number` misreads with and without the marks."""
+    task, marks = NumberTask(), ThinkingMarks.of(None)
+    counts = [0, 0, 0]
+    for row in rows:
+        response = marks.standardised(row["response"])
+        if marked := marked_number(response):
+            counts[0] += 1
+            for column, text in enumerate((response, marked[1]), 1):
+                (piece,), _ = task.read(text, 1, questions=[row["problem"]])
+                counts[column] += answer_key(piece.answer or "") != answer_key(marked[0])
+    return counts[0], counts[1], counts[2]
+
+
+def numbers(data: Path) -> None:
+    lines = [["file", "replies", "misread", "misread without marks"]]
+    lines += [[name, *map(str, misread_numbers(rows))] for name, rows in read_responses(data).items()]
+    print(table(lines))
+
+
 def reading() -> None:
     lines = [["repeated", "0.1 MB", "1 MB"]]
     for piece in HOSTILE:
@@ -136,7 +171,7 @@ def reading() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("measure", choices=["speed", "agreement", "golds", "reading"])
+    parser.add_argument("measure", choices=["speed", "agreement", "golds", "reading", "numbers"])
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--show", action="store_true")
     flags = parser.parse_args()
@@ -146,6 +181,8 @@ def main() -> None:
         agreement(flags.data, Grader(flags.processes), flags.show)
     elif flags.measure == "golds":
         golds(flags.data, Grader(flags.processes))
+    elif flags.measure == "numbers":
+        numbers(flags.data)
     else:
         reading()
 

@@ -21,7 +21,13 @@ _MAX_OPTION_CHARACTERS = 1000
 
 @lru_cache(maxsize=1024)
 def options_of(question: str) -> dict[str, str]:
-    """Each option's respelled text by its letter, from lines or a run of `(A) ...`, `A) ...` or `A. ...`."""
+    """Each option's respelled text by its letter."""
+    return {letter: respell(text) for letter, text in written_options(question).items()}
+
+
+@lru_cache(maxsize=1024)
+def written_options(question: str) -> dict[str, str]:
+    """From lines or a run of `(A) ...`, `A) ...` or `A. ...`."""
     for style, fewest in _OPTION_STYLES:
         marks: list[re.Match[str]] = []
         for mark in style.finditer(question):
@@ -32,7 +38,7 @@ def options_of(question: str) -> dict[str, str]:
         if len(marks) >= fewest:
             ends = [*(mark.start() for mark in marks[1:]), len(question)]
             texts = (question[mark.end() : end].strip().split("\n\n")[0] for mark, end in zip(marks, ends, strict=True))
-            return {mark[1]: respell(text[:_MAX_OPTION_CHARACTERS]) for mark, text in zip(marks, texts, strict=True)}
+            return {mark[1]: text[:_MAX_OPTION_CHARACTERS] for mark, text in zip(marks, texts, strict=True)}
     return {}
 
 

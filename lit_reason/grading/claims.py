@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from lit_reason.grading.markers import find_boxes, is_glued
 from lit_reason.grading.prose import last_boxes
@@ -12,9 +12,10 @@ _MAX_STATEMENTS = 8
 _ANSWER = r"(?:answer|antwort|respuesta|réponse|resposta|risposta|ответ|答案|答え|정답)"
 _STATEMENT = re.compile(
     rf"(?im)(?P<final>final answer\**(?::| is\b:?|(?=\n))|^[ #*]*{_ANSWER}\** ?(?:[:：]|(?=\n))|<answer>)"
-    rf"|(?:{_ANSWER}|correct (?:option|choice)|label|category)[\"*]* ?(?:[:：是为は]|(?:is|ist|es|est|\w+ be)\b:?)"
+    rf"|(?:{_ANSWER}|correct (?:option|choice))[\"*]* ?(?:[:：是为は]|(?:is|ist|es|est|\w+ be)\b:?)"
     r"|(?<!\S)####(?= ?[-$\d])|\nA:(?= ?[-$\d].*\Z)"
 )
+_MARKED = re.compile(r"(?im)<answer>([^<]*)</answer>|^\**(?:final )?answer(?::\**|\*\*:)\s{0,4}(.+)")
 # A sentence that starts with "or" belongs to the one before it.
 _SENTENCE_END = re.compile(r"(?:(?<=[.!?]) |(?<=[.!?]\*\*) |[\n。]|</answer>)(?!\s{0,3}[Oo]r\b)")
 _NUMBERING = re.compile(r"(?im)^[ #*]*(?:step \d+|\d{1,2}[.)](?=\** +\S))")
@@ -31,7 +32,7 @@ class Claim(NamedTuple):
     """A box's content, or the rest of a sentence that says what the answer is."""
 
     text: str
-    kind: Literal["box", "final", "passing"]
+    boxed: bool = False
 
 
 def claims(reply: str) -> Iterator[Claim]:
@@ -39,12 +40,20 @@ def claims(reply: str) -> Iterator[Claim]:
     boxes = find_boxes(reply, 0, len(reply))
     for found in reversed(list(_STATEMENT.finditer(reply, boxes[-1].end if boxes else 0))[-_MAX_STATEMENTS:]):
         if found["final"]:
-            yield Claim(_rest_of_sentence(reply, found.end()), "final")
+            yield Claim(_rest_of_sentence(reply, found.end()))
     if boxes:
-        yield Claim("" if is_glued(reply, boxes[-1]) else last_boxes(reply, boxes) or "", "box")
+        yield Claim("" if is_glued(reply, boxes[-1]) else last_boxes(reply, boxes) or "", boxed=True)
     said = "\n".join(readings(reply)[0])
     for found in reversed(list(_STATEMENT.finditer(said))[-_MAX_STATEMENTS:]):
-        yield Claim(_rest_of_sentence(said, found.end()), "passing")
+        yield Claim(_rest_of_sentence(said, found.end()))
+
+
+def marked_answer(reply: str) -> str | None:
+    """Letter for letter, what stands in the last box, in `<answer>` tags, or on a line that starts with `Answer:`."""
+    boxes = find_boxes(reply, 0, len(reply))
+    if marked := _MARKED.findall(reply, boxes[-1].end if boxes else 0):
+        return "".join(marked[-1]).strip()
+    return last_boxes(reply, boxes)
 
 
 def readings(reply: str) -> list[list[str]]:
@@ -58,7 +67,7 @@ def readings(reply: str) -> list[list[str]]:
         if _RETRACTION.match(sentence):
             corrected = len(main)
         # A check or an example goes on for as long as it calculates.
-        is_prose = bool(re.search(r"\w", sentence)) and not is_calculation(sentence)
+        is_prose = bool(re.search(r"[^\\\[\]$]", sentence)) and not is_calculation(sentence)
         goes_on = in_aside and not (is_prose or is_conclusion(sentence))
         in_aside = bool(goes_on or _ASIDE.match(sentence))
         if not in_aside:

@@ -56,7 +56,7 @@ def final_number(reply: str, question: str) -> str | None:
     """A boxed, stated or bold value, else the last one that the reply arrives at. A hedge is None."""
     given = {value.phrase for line in question.splitlines() for value in _values(_in_digits(line))}
     for claim in claims(reply):
-        if claim.kind == "box":
+        if claim.boxed:
             return _boxed(claim.text)
         values = _values(claim.text)
         if values and _OPENS_WITH.fullmatch(values[0].before) and not (values[1:] and values[0].phrase in given):

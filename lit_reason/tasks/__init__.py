@@ -4,6 +4,7 @@ from lit_reason.tasks.code import CodeTask
 from lit_reason.tasks.function import FunctionTask
 from lit_reason.tasks.json_values import JsonTask
 from lit_reason.tasks.judge import JudgeTask
+from lit_reason.tasks.label import LabelTask
 from lit_reason.tasks.maths import MathTask
 from lit_reason.tasks.short_answers import ChoiceTask, ExactTask, NumberTask
 from lit_reason.tasks.task import Completion, Task
@@ -16,6 +17,7 @@ __all__ = [
     "FunctionTask",
     "JsonTask",
     "JudgeTask",
+    "LabelTask",
     "MathTask",
     "NumberTask",
     "Task",

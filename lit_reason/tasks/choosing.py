@@ -1,6 +1,6 @@
 """From what a user names to a task, and from a task to the settings that build it again."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,16 @@ from lit_reason.tasks import (
     FunctionTask,
     JsonTask,
     JudgeTask,
+    LabelTask,
     MathTask,
     NumberTask,
     Task,
 )
 from lit_reason.tasks.function import import_named
 
-BUILT_IN = {task.name: task for task in (MathTask, NumberTask, ChoiceTask, ExactTask, JsonTask, CodeTask, JudgeTask)}
+BUILT_IN = {
+    task.name: task for task in (MathTask, NumberTask, ChoiceTask, LabelTask, ExactTask, JsonTask, CodeTask, JudgeTask)
+}
 FUNCTION = "function:"  # before a stored name: there is no need to import it to prompt the model or to read a reply
 
 
@@ -27,12 +30,13 @@ class TaskSettings:
     """How a problem is put to the model, and how its reply is scored.
 
     Args:
-        name: math, number, choice, exact, json, code, judge, or the module.name of a reward function or a Task.
-            --task sets this.
+        name: math, number, choice, label, exact, json, code, judge, or the module.name of a reward function or a
+            Task. --task sets this.
         pass_score: The score from which a reply counts as correct.
         timeout: Seconds for one call of your own scoring code or of the judge, or for a program that waits.
         schema: For json: a JSON Schema that replies must fit, or the path of one.
-        args: Other arguments: seconds and memory_mb for code, rubric and max_tokens for judge, or your own class's.
+        args: Other arguments: labels for label, seconds and memory_mb for code, rubric and max_tokens for judge,
+            weights for several functions, or your own class's.
         url: For judge: its server, as in http://localhost:8000/v1. Its key is read from LIT_REASON_JUDGE_API_KEY.
         model: For judge: the server's name for it; null is the only model that it serves.
         workers: For code: the programs that run at once; null is one a core, up to 8. For judge: requests; null is 16.
@@ -48,18 +52,22 @@ class TaskSettings:
     workers: int | None = None
 
 
-AnyTask = Task | TaskSettings | Mapping[str, Any] | Callable[..., Any] | str
+AnyTask = Task | TaskSettings | Mapping[str, Any] | Callable[..., Any] | Sequence[Callable[..., Any]] | str
 
 
 def make_task(given: AnyTask) -> Task:
     if isinstance(given, Task):
         return given
+    if isinstance(given, Sequence) and not isinstance(given, str):
+        return FunctionTask(given)
     if callable(given):
         return given() if isinstance(given, type) and issubclass(given, Task) else FunctionTask(given)
     settings = {"name": given} if isinstance(given, str) else given if isinstance(given, Mapping) else vars(given)
     defaults = vars(TaskSettings())
     options: Any = {key: value for key, value in settings.items() if key not in defaults or value != defaults[key]}
     name = options.pop("name", "math")
+    if "," in name and not name.startswith(FUNCTION):
+        name = FUNCTION + name
     options |= options.pop("args", {})
     require("." in name or name in BUILT_IN, f"there is no task {name!r}: use {', '.join(BUILT_IN)} or a module.name")
     found = name.removeprefix(FUNCTION) if name.startswith(FUNCTION) else BUILT_IN.get(name) or import_named(name)

@@ -1,17 +1,18 @@
 """The `number`, `choice` and `exact` tasks."""
 
-import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from lit_reason.grading.choices import names_another_choice, read_pick
+from lit_reason.grading.choices import written_options
+from lit_reason.grading.claims import marked_answer
 from lit_reason.grading.final_number import final_number
+from lit_reason.grading.picks import picked_letters
 from lit_reason.grading.prose import own_turn, stated_answer
 from lit_reason.records import Problem
+from lit_reason.tasks.packing import cut
 from lit_reason.tasks.task import Completion, Task
-
-_LETTER = re.compile(r"\(([A-Z])\)|\*\*([A-Z])\b|(?i:option|choice|is) ([A-Z])\b(?! [a-z])")
 
 
 class GradedTask(Task):
@@ -60,25 +61,32 @@ class ChoiceTask(ProseTask, GradedTask):
 
     name = "choice"
 
-    def answer(self, reply: str) -> str | None:
-        lines = [line.strip(" *") for line in reply.splitlines()]
-        stated = stated_answer(reply)
-        for said in [stated] if stated else (lines[-1], lines[0]):
-            if (pick := read_pick(said)) and not names_another_choice(pick[1]):
-                return pick[0] if stated or not _letters(reply) - {pick[0]} or not pick[1] else None
-        letters = _letters(stated or lines[-1])
-        return letters.pop() if len(letters) == 1 and " not " not in lines[-1] else stated or lines[-1]
+    def find(self, reply: str, question: str) -> str | None:
+        letters = picked_letters(reply, written_options(question))
+        if letters is None:
+            return stated_answer(reply) or reply.strip().rpartition("\n")[2].strip(" *") or None
+        return ", ".join(letters) or None
 
 
 class ExactTask(Task):
-    """Right if the reply is the gold, but for the spaces around it."""
+    """Right if the reply, or the answer that it marks, is the gold, but for the spaces around it."""
 
     name = "exact"
     golds = "whole"
 
+    def answer(self, reply: str) -> str | None:
+        return marked_answer(reply) or reply
+
     def score(self, answer: str, problem: Problem) -> float:
         return float(unicodedata.normalize("NFC", answer) == unicodedata.normalize("NFC", problem.gold))
 
+    def score_all(self, completions: Sequence[Completion]) -> Sequence[Any]:
+        return super().score_all(
+            [_unmarked(each) if marked_answer(each.problem.gold) else each for each in completions]
+        )
 
-def _letters(text: str) -> set[str]:
-    return set(map("".join, _LETTER.findall(text)))
+
+def _unmarked(completion: Completion) -> Completion:
+    """A gold that has a mark of its own is compared with the whole reply."""
+    ((_, said, _),) = cut(completion.text, 1, True, False)
+    return completion if completion.answer is None else replace(completion, answer=said)

@@ -23,10 +23,11 @@ class Completion:
     problem: Problem
     text: str  # the whole reply with its thinking, or in a packed reply what stands under the problem's header
     answer: str | None
-    tokens: Sequence[int] = ()  # empty where a server gave only text
+    tokens: Sequence[int] = ()  # -1 for each that a server only counted; empty if not even that is known
     step: int = 0  # the steps that the model has been trained for
     max_steps: int = 0
     folder: Path | None = None  # the run's, where there is one
+    epoch: float = 0.0  # the passes over the training set so far
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Task:
     answer_tokens: ClassVar[int] = 256
     answer_extent: ClassVar[re.Pattern[str]] = re.compile(r"\W*\w.*?(?=\.\s|\n)")  # a formula's opening line is none
     grader = Grader()  # for the tasks that compare maths; a run puts its own here
+    own_prompt = False  # set for a test set of another skill, which is asked without the run's --prompt wording
 
     def __post_init__(self) -> None:
         require(math.isfinite(self.pass_score), "--task.pass_score must be a finite number")

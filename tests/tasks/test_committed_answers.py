@@ -4,12 +4,17 @@ import random
 
 import pytest
 
+from lit_reason.errors import UserError
 from lit_reason.records import Problem
 from lit_reason.tasks import Completion
-from lit_reason.tasks.choosing import make_task
+from lit_reason.tasks.choosing import make_task, stored_settings
 
 KILN = "A kiln fires 14 pots a day. How many does it fire in 6 days?"
 LEMONS = "A box holds 9 lemons. How many are in 4 boxes?"
+ORGAN = "Which organ filters blood to make urine?\n(A) liver\n(B) kidney\n(C) spleen\n(D) lung"
+VIRUS = "Which is caught from food?\n(A) Hepatitis C\n(B) Hepatitis A\n(C) Hepatitis D\n(D) Hepatitis B"
+HALF = "What is 1 - 0.5?\nA. $\\frac{1}{3}$\nB. $\\frac{1}{2}$\nC. 3\nD. -3"
+TICKET = "I was charged twice, and the shipping was slow."
 LABELS = ["billing", "other", "shipping", "tech_support"]
 
 
@@ -102,6 +107,153 @@ def test_a_gold_that_no_number_matches_is_known(gold, gradable):
     assert make_task("number").gradable(Problem("?", gold)) is gradable
 
 
+@pytest.mark.parametrize(
+    ("question", "reply", "letter"),
+    [
+        *(
+            (ORGAN, reply, "B")
+            for reply in (
+                "Answer: B (kidney)",
+                "Answer: B - kidney",
+                "So the answer is B, kidney.",
+                "The final answer is **B** (kidney).",
+                "Its rate is $\\boxed{v = 3}$ l/h.\n\nAnswer: B",
+                "Urine is made in the nephrons. Therefore, option B is correct.",
+                "B is the correct answer.",
+                "The answer is most likely B.",
+                "The answer is B. A is wrong.",
+                "The answer is b",
+                "B. Because it has nephrons.",
+                "**B. kidney**\n\nThe others:\n- **A** makes bile.\n- **D** exchanges gases.",
+                "A. liver: makes bile.\nB. kidney: makes urine.\nC. spleen: stores blood.\nSo it is B.",
+                "It is not (A) but (B).",
+                "It is the kidney.",
+                "The answer is A. Wait, that makes bile. It is B.",
+                "\\boxed{\\text{(B) kidney}}",
+                "答案：B",
+                "尿液在肾单位中形成，所以答案是B。",
+                "Der Urin entsteht in den Nephronen.\nAntwort: B",
+                "Svar: B",
+                "La respuesta correcta es B.",
+                "(A) liver - This is incorrect.\n(B) kidney - This is correct.\n(C) spleen - No.",
+                '{"answer": "B"}',
+                "Nephrons make urine.\nANSWER: [B]",
+            )
+        ),
+        *(
+            (ORGAN, reply, None)
+            for reply in (
+                "The answer is B, or maybe C.",
+                "Answer: B/C",
+                "Answer: B, C",
+                "Option B is incorrect.",
+                "(B) is wrong",
+                "Anything but (B)",
+                "I don't think it is B.",
+                "B. spleen",
+                "The answer is B. spleen",
+                "A\nC\nD\nB",
+                "B\nA\nC\nD",
+                "Vitamin B is good for you.",
+                "It is kidney stones.",
+            )
+        ),
+        (VIRUS, "The answer is B) Hepatitis A.", "B"),
+        (VIRUS, "The answer is D) Hepatitis B.", "D"),
+        (VIRUS, "Hepatitis B", "D"),
+        (HALF, "(A) is too small, so it is \\boxed{0.5}.", "B"),
+        (HALF, "Option C is far off. The answer is 1/2.", "B"),
+        (HALF, "The answer is -3.", "D"),
+        ("Which? The options are in the picture.", "The answer is D) Hepatitis B.", "D"),
+    ],
+)
+def test_the_option_that_a_reply_picks(question, reply, letter):
+    assert [gold for gold in "ABCD" if is_right("choice", reply, gold, question)] == ([letter] if letter else [])
+
+
+def test_a_gold_may_pick_several_options():
+    replies = ["The answer is A, C and D.", "Answer: ACD", "Answer: A, C", "Answer: A, C or D"]
+    assert [is_right("choice", reply, "ACD", ORGAN) for reply in replies] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("labels", "reply", "label"),
+    [
+        (LABELS, "Billing.", "billing"),
+        (LABELS, "This is a billing issue", "billing"),
+        (LABELS, "**Tech support**", "tech_support"),
+        (LABELS, '{"reason": "no shipping fault, some other thing", "label": "billing"}', "billing"),
+        (LABELS, "They mention shipping, but this is a billing issue.", "billing"),
+        (LABELS, "Billing, not shipping.", "billing"),
+        (LABELS, "Billing - the shipping came up only in passing.", "billing"),
+        (LABELS, "I would file it under billing. The other complaint is minor.", "billing"),
+        (LABELS, "The customer has a billing problem.", "billing"),
+        (LABELS, "It is shipping. Actually, it is billing.", "billing"),
+        (LABELS, "Billing or shipping.", None),
+        (LABELS, "Billing. Or maybe shipping.", None),
+        (LABELS, "It is a billing issue or a shipping issue.", None),
+        (LABELS, "It could be billing, but it could be shipping.", None),
+        (LABELS, "This is not a billing issue.", None),
+        (LABELS, "Billing is wrong.", None),
+        (LABELS, "billing\nother\nshipping\ntech_support", None),
+        (LABELS, "Rebilling.", None),
+        (["not spam", "spam"], "This is not spam.", "not spam"),
+        (["positive", "very positive"], "Very positive!", "very positive"),
+        (["no", "yes"], "Yes, there is no problem.", "yes"),
+        (["no", "yes"], "No, it is not.", "no"),
+        (["-1", "0", "1"], "Label: -1", "-1"),
+        (["A", "B"], "It is a clear B.", "B"),
+        (["C", "C++"], "It is C++.", "C++"),
+        (["正面", "负面"], "这条评论是负面的。", "负面"),
+    ],
+)
+def test_the_label_that_a_reply_gives(labels, reply, label):
+    assert make_task({"name": "label", "args": {"labels": labels}}).answer(reply) == label
+
+
+def test_the_labels_are_learned_once_and_stored():
+    task = make_task("label")
+    task.prepare(Problem("?", gold) for gold in ("shipping", "billing", "Billing", "Tech support", "tech_support"))
+    task.prepare([Problem("?", "refund")])
+    stored = make_task(stored_settings(task))
+    assert stored.labels == ["Billing", "shipping", "Tech support"]
+    assert is_right(stored, "tech support", "tech_support")
+    assert not stored.gradable(Problem("?", "refund"))
+
+
+def test_the_model_is_told_the_labels_unless_the_prompt_names_them():
+    task = make_task({"name": "label", "args": {"labels": ["ham", "spam"]}})
+    (asked,) = task.messages(Problem("Buy spam now!", ""))
+    assert asked["content"] == "Buy spam now!\n\nAnswer with one of these labels: ham, spam."
+    chat = [{"role": "system", "content": "Say Spam or Ham."}, {"role": "user", "content": "Hello"}]
+    assert task.messages(Problem("Hello", "", chat=tuple(chat))) == chat
+
+
+def test_labels_that_cannot_be_classes_are_refused():
+    for golds in (["spam"] * 5, [f"reply {number}" for number in range(50)]):
+        with pytest.raises(UserError, match="no classes"):
+            make_task("label").prepare(Problem("?", gold) for gold in golds)
+    with pytest.raises(UserError, match="in quotes"):
+        make_task({"name": "label", "args": {"labels": [True, False]}})
+    with pytest.raises(UserError, match="no golds"):
+        make_task("label").messages(Problem("?", ""))
+
+
+@pytest.mark.parametrize(
+    ("reply", "gold", "right"),
+    [
+        ("It sells pills.\n**Answer:** spam", "spam", True),
+        ("Answer: Spam", "spam", False),
+        ("Answer: spam or ham", "spam", False),
+        ("The answer is blowing in the wind", "The answer is blowing in the wind", True),
+        ("<think>Hm.</think>Q: Why?\nAnswer: So.", "Q: Why?\nAnswer: So.", True),
+        ("Q: How?\nAnswer: So.", "Q: Why?\nAnswer: So.", False),
+    ],
+)
+def test_an_exact_answer_may_be_marked(reply, gold, right):
+    assert is_right("exact", reply, gold) is right
+
+
 # For each task: its question, its gold, a wrong answer, ways to give an answer, and text that gives none.
 WORDINGS = {
     "number": (
@@ -119,6 +271,40 @@ WORDINGS = {
             "Note that a week has 7 days.",
             "Would you like 3 more problems?",
         ],
+    ),
+    "choice": (
+        ORGAN,
+        "B",
+        "C",
+        ["{}", "\\boxed{{{}}}", "The answer is ({}).", "**{}**", "So option {} is correct."],
+        [
+            ORGAN,
+            "A human has two of these.",
+            "Option A is wrong, as the liver makes bile.",
+            "Check: (D) exchanges gases.",
+            "For example, for bile the answer would be A.",
+            "Note that vitamin C leaves in urine.",
+        ],
+    ),
+    "label": (
+        TICKET,
+        "billing",
+        "other",
+        ["{}", "Label: {}", "This is a {} issue.", "**{}**", "The answer is {}."],
+        [
+            TICKET,
+            "The labels are billing, other, shipping and tech_support.",
+            "It is not tech support.",
+            "Check: nothing here is about tech support.",
+            "For example, a lost parcel would be shipping.",
+        ],
+    ),
+    "exact": (
+        TICKET,
+        "billing",
+        "other",
+        ["\\boxed{{{}}}", "Answer: {}", "<answer>{}</answer>"],
+        [TICKET, "Check: billing fits.", "For example, for a lost parcel the answer is shipping."],
     ),
 }
 
