@@ -22,6 +22,7 @@ from lit_reason.rl.revisers import Reviser
 from lit_reason.rl.rewards import Reward
 from lit_reason.rl.terms import Term
 from lit_reason.settings import EvalProtocol, OptimSettings, PolicySettings, RolloutSettings, init_args, is_plain
+from lit_reason.storage.trust import Trust
 from lit_reason.tasks.choosing import stored_settings
 
 # Each is a group of flags, and an argument of the module.
@@ -90,8 +91,17 @@ def build(name: str, spec: dict[str, Any]) -> Any:
 
 
 def arguments_from(checkpoint: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """The module's arguments. A model that is given by its name says where the starting model is now."""
+    """The module's arguments. A model that is given by its name says where the starting model is now.
+
+    `given` may also hold `trust_code`.
+    """
     config = yaml.safe_load(checkpoint["config"])
+    given = dict(given)
+    trust = Trust(bool(given.pop("trust_code", False)))
+    trust.admit(config, "the checkpoint")
+    used = {name: config[name] for name in (*PARTS, "task") if name in config and name not in given}
+    trust.check_imports(used)
+    trust.check(used)
     if not isinstance(given.get("policy"), PolicySettings | None):
         given = given | {"policy": PolicySettings(**config["policy"] | {"name": str(given["policy"])})}
     arguments = {name: kind(**config.get(name, {})) for name, kind in SETTINGS.items()}

@@ -1,6 +1,7 @@
 """`lit-reason baselines`: what can be saved without training, and whether training would pay."""
 
 import copy
+import itertools
 import logging
 import shlex
 from pathlib import Path
@@ -139,12 +140,25 @@ class BaselinesCLI(ReasoningCLI):
             return f"its limit is above --budget.eval_tokens, which is {limit:,}"
         if "thinking" in alternative.wording and local and encoder.ignores_switch:
             return "the model's chat template has no switch for thinking"
+        if "thinking" in alternative.wording and local and (refusal := self._refused_chat(alternative)):
+            return refusal
         if "thinking" in alternative.wording and not local:
             return Ranks.on_first(lambda: self._server_keeps_thinking(alternative))
         if alternative.wording and not self._changes_prompt(alternative):
             return "it changes nothing in your --prompt format"
         try:
             self.datamodule.check_packing(alternative.problems_per_prompt or 1)
+        except UserError as error:
+            return str(error).rpartition(":")[0]
+        return None
+
+    def _refused_chat(self, alternative: Alternative) -> str | None:
+        """A chat's own text may override the switch for thinking."""
+        self._apply(alternative)
+        collector = self.model.collector
+        try:
+            for problem in itertools.chain(*self.datamodule.eval_sets.values()):
+                collector.encoder.render(collector.chat([problem]))
         except UserError as error:
             return str(error).rpartition(":")[0]
         return None

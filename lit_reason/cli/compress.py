@@ -42,7 +42,6 @@ from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.step.fingerprints import of_checkpoint, of_problems
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.evaluation import read_evaluation
-from lit_reason.storage.files import replace_file
 from lit_reason.storage.run_folder import RunFolder
 from lit_reason.tasks.choosing import AnyTask, make_task, stored_settings
 from lit_reason.terminal import one_line
@@ -66,6 +65,7 @@ def compress(
     val: Any = None,
     test: Any = None,
     time_limit: str | None = None,
+    trust_code: bool = False,
     flags: Sequence[str] = (),
 ) -> CompressResult:
     """Train a model to spend fewer tokens, judge it on unseen problems, and export it if the saving is shown.
@@ -82,10 +82,12 @@ def compress(
         val: The problems to choose a checkpoint and to judge on. By default some of `train`.
         test: A second set, which is evaluated before and after. `Source(rows, task=...)` gives it its own task.
         time_limit: A limit on the whole call, such as "45m".
+        trust_code: Let someone else's run or export, given as a --config in `flags`, name code and servers.
         flags: More flags of the command, such as ["--config=mine.yaml", "--optim.lr=1e-5"].
     """
     require(not isinstance(flags, str), 'flags must be a list, as in flags=["--optim.lr=1e-5"]')
     named: dict[str, Any] = {"policy.name": policy, "margin": margin, "output": output, "time_limit": time_limit}
+    named["trust_code"] = trust_code or None
     sources = {}
     for name, source in {"train": train, "val": val, "test": test}.items():
         if isinstance(source, str | os.PathLike):
@@ -152,7 +154,7 @@ class Job:
             log.info(
                 "\n".join([self.hardware, limit, *outlook.split_lines(self.split, self.margin), *self._warnings()])
             )
-        return folder, state
+        return replace(folder, trust=first.trust), state
 
     def _warnings(self) -> list[str]:
         """Those of `check` that need no weights. The first evaluation takes the place of its trial."""
@@ -166,7 +168,7 @@ class Job:
         self.clock.announce("[2/5] Measuring the model as it is, and what saves tokens with no training")
         self._claim("free")
         cli, started = self.first.next_stage("baselines", self.folder.free), self.clock.spent
-        self._write(lambda: replace_file(cli.run.config, cli._config_text(cli.run)))
+        self._write(lambda: cli.save_config(cli._config_text(cli.run)))
         cli.prepare_measuring()
         with cli.model.collector.sampler:
             base, sampling = cli.measure_base()

@@ -43,6 +43,7 @@ FLAGS = [
     ("--output", f"fit {_EVALUATING} predict", "The run folder. If it is taken, a number is added."),
     ("--output", "compress", "The folder for all results: runs/compress. The same command goes on in it."),
     ("--ckpt_path", _OTHERS, "A checkpoint to start from, or `last` or `best` in --output."),
+    ("--trust_code", _EVERY, "Let someone else's checkpoint, export or run name code to run and servers to use."),
 ]
 
 

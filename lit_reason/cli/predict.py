@@ -20,7 +20,6 @@ from lit_reason.predict.journal import Journal
 from lit_reason.predict.solver import Questions, Solver
 from lit_reason.sampling.sampler import Workload
 from lit_reason.step.fingerprints import of_checkpoint
-from lit_reason.storage.files import replace_file
 from lit_reason.storage.settings_file import SETTINGS_FILE, read_settings
 from lit_reason.strategies import compute_type
 from lit_reason.tasks import Task
@@ -39,7 +38,7 @@ class PredictCLI(ReasoningCLI):
         """An export's own settings come first, as a checkpoint's do."""
         super().parse_arguments(parser, args)
         name = self.config.policy.name
-        if name and not self.start and (exported := read_settings(name)):
+        if name and not self.start and (exported := read_settings(name, self.trust)):
             log.info(
                 f"Using the prompt format and settings in the model's {SETTINGS_FILE}, unless flags say otherwise."
             )
@@ -71,7 +70,7 @@ class PredictCLI(ReasoningCLI):
 
     def predict(self, rows: InputRows) -> dict[str, Any]:
         protocol = self.datamodule.protocol
-        replace_file(self.run.config, self._config_text(self.run))
+        self.save_config(self._config_text(self.run))
         log.info(f"Run folder: {self.run.path}")
         log.info(f"{counted(len(rows.questions.problems), 'row')}, N = {protocol.problems_per_prompt}")
         self.model.collector.sampler.workload = Workload(folder=self.run.logs)

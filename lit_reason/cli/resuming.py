@@ -17,6 +17,8 @@ from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.ownership import require_apart
 from lit_reason.storage.run_folder import RunFolder
 from lit_reason.storage.settings_file import read_settings
+from lit_reason.storage.trust import Trust
+from lit_reason.terminal import one_line
 
 log = logging.getLogger(__name__)
 
@@ -77,11 +79,15 @@ def less_repeats(stored: Any, own: Any, joined: Any) -> Any:
     return stored[: -len(own)] if appended and stored[-len(own) :] == own else stored
 
 
-def warn_of_an_older_split(model: str) -> None:
-    """A run of the first release was trained on most of what is now held out. Its own exports name no task."""
+def warn_of_another_split(model: str, rule: str, group_column: str | None) -> None:
+    """An export may have been trained on what another rule holds out. Older ones name their rule only by their keys."""
     with suppress(UserError):  # only `predict` needs that file
-        if (settings := read_settings(model)) and ("task" not in settings or "data" in settings):
-            log.warning(f"{model} was trained under another holdout: add --data.holdout_by=position to use that one.")
+        if not (settings := read_settings(model, Trust())):
+            return
+        own = {"holdout_by": "content" if "task" in settings else "position"} | settings.get("data", {})
+        if (own["holdout_by"], own.get("group_column")) != (rule, group_column):
+            flags = one_line(" ".join(f"--data.{name}={value}" for name, value in own.items()))
+            log.warning(f"{model} was trained under another holdout: add {flags} to use that one.")
 
 
 def run_of(command: dict[str, Any], output: Path) -> Path:

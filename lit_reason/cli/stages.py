@@ -71,6 +71,7 @@ class StageCLI(BaselinesCLI):
         trainer |= {"devices": 1} if self.request.from_python else {}
         defaults: dict[str, Any] = {"checkpoint": {"best": "tokens"}, "trainer": trainer}
         defaults |= {"task": stored_settings(self.request.task)} if self.request.task else {}
+        self.trust.allow(defaults)
         hardware = [layer for name in self.recipes for layer in arguments.layers(shipped[name])]
         method = [] if self.methods else arguments.layers(shipped["recommended"])
         layers = [yaml.safe_dump(defaults), *map(_without_model_and_data, method), *hardware]
@@ -93,7 +94,7 @@ class StageCLI(BaselinesCLI):
             config.ckpt_path in (None, "last"),
             "`compress` goes on by itself, so leave --ckpt_path out: to start from a checkpoint, export it first",
         )
-        require(config.data.holdout_by == "content", "`compress` splits by content: leave --data.holdout_by out")
+        require(config.data.holdout_by != "position", "`compress` splits by content: leave --data.holdout_by out")
         require(trainer.max_steps != 0, "`compress` has to train: raise --trainer.max_steps, or use `baselines`")
         require(
             trainer.enable_checkpointing is not False and trainer.limit_val_batches is None,

@@ -24,7 +24,7 @@ from lit_reason.cli.console import set_up_console
 from lit_reason.cli.hardware import TRAINER_DEFAULTS, settle_trainer_flags
 from lit_reason.cli.outcome import outcome_text
 from lit_reason.cli.parsing import OneLineErrors
-from lit_reason.cli.resuming import FolderChoice, Start, find_start, less_repeats, run_of, warn_of_an_older_split
+from lit_reason.cli.resuming import FolderChoice, Start, find_start, less_repeats, run_of, warn_of_another_split
 from lit_reason.cli.tracking import connect_wandb
 from lit_reason.data.datamodule import ProblemDataModule, Source
 from lit_reason.errors import UserError, require
@@ -34,6 +34,7 @@ from lit_reason.sampling.sampler import Sampler
 from lit_reason.settings import EvalProtocol
 from lit_reason.storage.files import replace_file
 from lit_reason.storage.run_folder import RunFolder
+from lit_reason.storage.trust import remember
 from lit_reason.stored_config import PARTS, SETTINGS, allow_subclasses
 from lit_reason.strategies import CheckpointFile, check_trainer
 from lit_reason.tasks.choosing import AnyTask, TaskSettings
@@ -61,6 +62,7 @@ class ReasoningCLI(LightningCLI):
     def __init__(self, argv: list[str], stage: str) -> None:
         set_up_console()
         self.command, self.stage = argv[0], stage
+        self.trust = arguments.trust_in(argv[1:])
         super().__init__(
             ReasoningModule,
             ProblemDataModule,
@@ -106,6 +108,7 @@ class ReasoningCLI(LightningCLI):
         self.start = find_start(self.config.ckpt_path, self._output(), training=self.stage == "fit")
         self.checkpoint = self.start.path if self.start else None
         if self.start:
+            self.trust.admit(self.start.config, self.start.path)
             # Or a requeued command's `--trainer.callbacks+=...` would add the same callback each time.
             replaced = [name for name in ("callbacks", "logger", "plugins") if self.config.trainer[name]]
             self.parse_over(stored := self.start.inherited(self.stage, replaced), parser, args)
@@ -117,6 +120,7 @@ class ReasoningCLI(LightningCLI):
 
     def parse_over(self, stored: dict[str, Any], parser: LightningArgumentParser, args: list[str]) -> None:
         """Parse again, with `stored` as the first and weakest config."""
+        self.trust.check_imports(stored)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "stored.yaml")
             path.write_text(yaml.safe_dump(stored))
@@ -135,6 +139,7 @@ class ReasoningCLI(LightningCLI):
         super()._set_seed()
 
     def instantiate_classes(self) -> None:
+        self.trust.check(self._parsed(self.parser), scores=self.stage != "predict")
         try:
             built = self.config_init = self.parser.instantiate(self.config)
         except ValueError as error:  # jsonargparse wraps what a constructor raises
@@ -154,8 +159,8 @@ class ReasoningCLI(LightningCLI):
         if self.start:
             require_same_weights(self.start.config, self.start.made_by, built.policy.name, self.model.lineage.model)
             self.start.warn_of_another_model(built.policy)
-        if self.datamodule.holdout and self.datamodule.holdout.by == "content":
-            warn_of_an_older_split(built.policy.name)
+        if self.datamodule.holdout:
+            warn_of_another_split(built.policy.name, self.datamodule.holdout.by, self.datamodule.group_column)
         if self.start and self.stage == "fit":
             self.start.check_resumable(built.policy, built.optim)
         callbacks = [*_listed(flags["callbacks"]), SignalListener(self.model.ranks), built.objective]
@@ -209,7 +214,12 @@ class ReasoningCLI(LightningCLI):
                     return  # nothing will be made, so config.yaml goes on describing what was
                 self._keep_finished_run(self.start)
         self.run.mark(self.command, finished=False)
-        replace_file(self.run.config, self.model.config_text)
+        self.save_config(self.model.config_text)
+
+    def save_config(self, text: str) -> None:
+        replace_file(self.run.config, text)
+        if self.trust.covers(config := yaml.safe_load(text)):
+            remember(config)
 
     def _keep_finished_run(self, start: Start) -> None:
         """Training it on under other settings makes another model, which must not replace the only copy of this one."""

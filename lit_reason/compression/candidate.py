@@ -11,7 +11,7 @@ from lit_reason.errors import UserError
 from lit_reason.export.exporter import SERVED_TYPE, TOLERANCE, export_model
 from lit_reason.export.fidelity import Fidelity
 from lit_reason.export.model_card import model_card
-from lit_reason.export.trained import Trained, read_trained
+from lit_reason.export.trained import read_trained
 from lit_reason.model.saving import naming_write_errors
 from lit_reason.model.source import read_source, weights_fingerprint
 from lit_reason.storage.evaluation import read_settings
@@ -29,9 +29,8 @@ def export_candidate(folder: Folder, state: State) -> None:
         return
     shutil.rmtree(folder.candidate, ignore_errors=True)
     try:
-        fidelity = export_model(
-            _trained(folder), folder.candidate, adapter=False, dtype=SERVED_TYPE, tolerance=TOLERANCE
-        )
+        trained = read_trained(folder.checkpoint, None, folder.trust)
+        fidelity = export_model(trained, folder.candidate, adapter=False, dtype=SERVED_TYPE, tolerance=TOLERANCE)
     except UserError as error:
         raise UserError(
             f"training has ended, but its model cannot be exported ({error}): then run this again"
@@ -60,14 +59,10 @@ def hand_over(folder: Folder, result: Comparison) -> bool:
         return False
     state = folder.read()
     if state and state.fidelity and folder.candidate.is_dir():
-        trained = replace(_trained(folder), judged=result)
+        trained = replace(read_trained(folder.checkpoint, None, folder.trust), judged=result)
         replace_file(
             folder.candidate / "README.md", model_card(trained, Fidelity(**state.fidelity), False, SERVED_TYPE)
         )
         with naming_write_errors(folder.model, "move what is there away"):
             folder.candidate.rename(folder.model)  # it never replaces a folder that holds anything
     return True
-
-
-def _trained(folder: Folder) -> Trained:
-    return read_trained(folder.checkpoint, None)

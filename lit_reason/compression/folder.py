@@ -16,6 +16,7 @@ from lit_reason.storage.evaluation import what_changed
 from lit_reason.storage.files import replace_file, require_version
 from lit_reason.storage.ownership import remove_files, require_apart
 from lit_reason.storage.run_folder import RunFolder
+from lit_reason.storage.trust import Trust
 from lit_reason.terminal import one_line
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 STATE_FILE = "compress.json"
 # What the stages write. Each part is claimed first, so one that is there unclaimed is the user's.
-JUDGING_PARTS = ("rollouts", "judging", "test", "verdicts.jsonl", ".candidate")
+JUDGING_PARTS = ("rollouts", "judging", "test", "general", "verdicts.jsonl", ".candidate")
 CLOSING_PARTS = ("report", "model", "verdict.json")
 _PARTS = ("free", "fit", *JUDGING_PARTS, *CLOSING_PARTS)
 # These say where or how fast the work is done, so a run may go on with others.
@@ -71,6 +72,7 @@ def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Folder:
     path: Path
+    trust: Trust = field(default_factory=Trust)  # what its checkpoints may name
 
     @property
     def free(self) -> Path:

@@ -19,6 +19,7 @@ from lit_reason.settings import PolicySettings
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.evaluation import Evaluation, read_evaluation
 from lit_reason.storage.run_folder import RunFolder
+from lit_reason.storage.trust import Trust, is_own
 from lit_reason.stored_config import build
 from lit_reason.tasks import Task
 from lit_reason.tasks.choosing import BUILT_IN, make_task
@@ -38,6 +39,7 @@ class Trained:
     trained_on: str  # the fingerprint of the starting weights, where it is known
     before: Evaluation | None  # of step 0, if the checkpoint still lies in its run folder
     after: Evaluation | None  # of this step
+    is_own: bool  # the user trained it here, so its export may name the same code
     judged: Comparison | None = None  # on problems that had no part in choosing this step
 
     def require_starting_weights(self) -> None:
@@ -57,10 +59,12 @@ class Trained:
         return Chat(task.prompt([Problem(question, "")], wording), wording.thinking)
 
 
-def read_trained(path: Path, base: str | None) -> Trained:
+def read_trained(path: Path, base: str | None, trust: Trust) -> Trained:
     """`base` says where the starting model is now, if it has moved."""
     checkpoint = read_checkpoint(path)
     config, step = yaml.safe_load(checkpoint["config"]), checkpoint["global_step"]
+    trust.admit(config, path)
+    trust.check_imports({"prompt": config["prompt"]})  # nothing else of it is built
     name, config["task"] = config["policy"]["name"], checkpoint.get("task", {"name": "math"})
     config["task"].pop("url", None)  # an export may be published, and a judge's address is private
     settings = PolicySettings(**config["policy"] | {"name": base or name, "activation_checkpointing": False})
@@ -71,10 +75,13 @@ def read_trained(path: Path, base: str | None) -> Trained:
     encoder = PromptEncoder(build("prompt", config["prompt"]), source.tokenizer, source.stop_ids)
     warn_of_changes(checkpoint.get("made_by", {}), {"tokenizer": tokenizer_fingerprint(source)})
     holdout = stored_holdout(checkpoint, path)
-    config["data"]["holdout_by"] = holdout and holdout.by
+    if holdout:
+        config["data"]["holdout_by"] = holdout.by
     trained_on = checkpoint.get("made_by", {}).get("weights") or _weights_before_move(name, base)
     before, after = (_evaluation(path, name, number) for number in (0, step))
-    return Trained(path, step, config, checkpoint["state_dict"], settings, source, encoder, trained_on, before, after)
+    own = is_own(yaml.safe_load(checkpoint["config"])) and trust.covers({"task": config["task"]})
+    weights = checkpoint["state_dict"]
+    return Trained(path, step, config, weights, settings, source, encoder, trained_on, before, after, own)
 
 
 def _weights_before_move(name: str, base: str | None) -> str:

@@ -15,6 +15,7 @@ from lit_reason.export.trained import Trained
 from lit_reason.model.saving import copy_files, naming_write_errors
 from lit_reason.model.source import ModelSource
 from lit_reason.storage.settings_file import SETTINGS_FILE, settings_text
+from lit_reason.storage.trust import remember
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
@@ -44,11 +45,13 @@ def write_settings(trained: Trained, folder: Path, adapter: bool) -> None:
     budget = trained.config["budget"]
     forcing = ("force_answer", "answer_tokens") if budget.get("force_answer") else ()
     settings["budget"] = {name: budget[name] for name in ("eval_tokens", *forcing)}
-    if trained.config["data"]["holdout_by"] == "position":  # it was trained on most of the default holdout
-        settings["data"] = {"holdout_by": "position"}
+    data = trained.config["data"]
+    settings["data"] = {name: data[name] for name in ("holdout_by", "group_column") if data.get(name)}
     if adapter and trained.settings.nf4:  # it was trained on these weights, not on the unquantised ones
         settings["policy"] = {"nf4": True, "lora_rank": trained.settings.lora_rank}
     (folder / SETTINGS_FILE).write_text(settings_text(settings), encoding="utf-8")
+    if trained.is_own:
+        remember(settings)
 
 
 def _complete_from_base(source: ModelSource, folder: Path) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from lit_reason.callbacks.budget import BudgetEnforcer
 from lit_reason.data.cells import Unusable, text_of
-from lit_reason.data.chats import question_of
+from lit_reason.data.chats import question_of, turns_of
 from lit_reason.data.questions import owner_key
 from lit_reason.errors import require
 from lit_reason.grading.prompt_format import PromptFormat
@@ -23,6 +23,7 @@ from lit_reason.sampling.sampler import Sampler
 from lit_reason.sampling.server import ServerSampler
 from lit_reason.settings import EvalProtocol, PolicySettings
 from lit_reason.storage.settings_file import read_settings
+from lit_reason.storage.trust import Trust
 from lit_reason.stored_config import build
 from lit_reason.tasks.choosing import AnyTask
 
@@ -45,6 +46,7 @@ class Predictor:
         prompt: The wording of a prompt.
         sampler: In place of `server`, any sampler, such as `ServerSampler(url, route="chat")`.
         device: Where local weights go; None is a GPU if there is one.
+        trust_code: Let someone else's export name a task or a prompt class that is not lit-reason's own.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class Predictor:
         prompt: PromptFormat | None = None,
         sampler: Sampler | None = None,
         device: str | torch.device | None = None,
+        trust_code: bool = False,
     ) -> None:
         require(server is None or sampler is None, "both server and sampler were given: leave one out")
         for name, count in {"problems_per_prompt": problems_per_prompt, "max_tokens": max_tokens}.items():
@@ -69,7 +72,12 @@ class Predictor:
         if server is not None:
             sampler = ServerSampler(server if isinstance(server, str) else list(server))
         name = os.fspath(model)
-        stored = read_settings(name)
+        trust = Trust(trust_code)
+        stored = read_settings(name, trust)
+        replaced = {"task": task, "prompt": prompt}
+        used = {group: settings for group, settings in stored.items() if not replaced.get(group)}
+        trust.check_imports(used)
+        trust.check(used, scores=False)
         given: dict[str, Any] = {"problems_per_prompt": problems_per_prompt, "temperature": temperature, "top_p": top_p}
         protocol = EvalProtocol(**stored.get("eval", {}) | {key: v for key, v in given.items() if v is not None})
         policy = PolicySettings(name, **stored.get("policy", {}))
@@ -102,7 +110,9 @@ class Predictor:
         asked = Questions()
         for text, owner in zip(texts, keys, strict=True):
             try:
-                question, chat = (question_of(text), tuple(text)) if isinstance(text, list) else (text_of(text), ())
+                question, chat = (
+                    (question_of(text), tuple(turns_of(text))) if isinstance(text, list) else (text_of(text), ())
+                )
                 asked.add(Problem(question, "", chat=chat), owner, None if question else "no question")
             except Unusable as reason:
                 asked.add(Problem("", ""), owner, str(reason))

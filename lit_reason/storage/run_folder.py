@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import yaml
 from filelock import FileLock, Timeout
 
 from lit_reason.errors import UserError
@@ -20,6 +21,7 @@ from lit_reason.storage.evaluation import SETTINGS_FILE, read_settings
 from lit_reason.storage.files import DRAFT_SUFFIX, replace_file, replacing, require_version
 from lit_reason.storage.ownership import remove_files
 from lit_reason.storage.shard_folders import remove_unused_shards
+from lit_reason.storage.trust import remember
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,7 @@ def upgraded(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def evaluation_files(folder: Path) -> list[Path]:
-    """What an evaluation wrote. The settings come last, so that a removal that is killed leaves no rows without them."""
+    """What an evaluation wrote. The settings come last, so that a killed removal leaves no rows without them."""
     with suppress(UserError):  # with no settings, nothing here is known to be ours
         sets = read_settings(folder).sets
         rows = [path for path in folder.glob("*.jsonl") if path.stem in sets or unquote(path.stem) in sets]
@@ -148,6 +150,7 @@ class RunFolder:
         folder = next(each for each in self.candidates() if each.claim())
         folder.mark(command, finished=False)
         replace_file(folder.config, config)
+        remember(yaml.safe_load(config))
         return folder
 
     def is_unfinished(self, command: str) -> bool:

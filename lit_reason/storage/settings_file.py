@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import yaml
 
 from lit_reason.errors import UserError, require
+from lit_reason.storage.trust import Trust
 
 FORMAT_VERSION = 1
 SETTINGS_FILE = "lit_reason.yaml"
@@ -19,7 +19,7 @@ _FOR_PREDICTION = {
     "prompt": ("class_path", "init_args"),
     "task": ("name", "pass_score", "args"),
     "eval": ("problems_per_prompt", "temperature", "top_p", "lenient"),
-    "data": ("holdout_by",),
+    "data": ("holdout_by", "group_column"),
     "budget": ("eval_tokens", "force_answer", "answer_tokens"),
     "policy": ("nf4", "lora_rank"),
 }
@@ -35,7 +35,11 @@ def check_format(path: Path, text: bytes) -> None:
     require(not version or int(version[1]) == FORMAT_VERSION, f"{path} has a newer format: upgrade lit-reason")
 
 
-def read_settings(model: str) -> dict[str, dict[str, Any]]:
+def is_settings_file(path: Path, text: bytes) -> bool:
+    return path.name == SETTINGS_FILE or text.startswith(_FIRST_LINE.encode())
+
+
+def read_settings(model: str, trust: Trust) -> dict[str, dict[str, Any]]:
     """What prediction takes from an export in a folder or on the Hub, by flag group. Nothing for any other model."""
     path = _find(model)
     if path is None:
@@ -49,25 +53,9 @@ def read_settings(model: str) -> dict[str, dict[str, Any]]:
             for group, names in _FOR_PREDICTION.items()
             if group == "prompt" or group in stored
         }
-        task = settings.get("task", {}).get("name", "")
-        classes = [settings["prompt"]["class_path"], "" if task.startswith("function:") else task]
-        modules = [name.replace(":", ".").rpartition(".")[0] for name in classes if "." in name]
     except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
         raise UserError(f"{path} is damaged ({error!r}): export or download the model again") from error
-    for module in modules:
-        require(  # some of these act as soon as they are imported
-            module.partition(".")[0] not in sys.stdlib_module_names and not module.endswith(".__main__"),
-            f"{path} names {module}, which holds no task or prompt: export or download the model again",
-        )
-        places = (
-            Path(entry, *module.split(".")).with_suffix(end) for entry in sys.path for end in ("", ".py") if module
-        )
-        inside = any(place.exists() and place.resolve().is_relative_to(path.parent.resolve()) for place in places)
-        require(
-            module in sys.modules or not inside,
-            f"{path} names code in the model's own folder, {module}, which is never run from there: "
-            "read it, and if you trust it, move it elsewhere on the Python path",
-        )
+    trust.admit(stored, path)
     return settings
 
 

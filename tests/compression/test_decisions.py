@@ -111,7 +111,9 @@ def test_a_folder_belongs_to_one_set_of_settings(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     folder, state = take(margin=0.5)
+    folder.claim(state, "free")
     folder.free.mkdir()
+    (folder.free / "baselines.csv").touch()
     folder, state = take()  # nothing was trained, so it starts anew
     assert not folder.free.exists()
     state.training_ended = "Done."

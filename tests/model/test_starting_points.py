@@ -110,7 +110,7 @@ def test_an_adapter_that_changes_its_base_does_so_once(start, tiny_llama, tmp_pa
     assert_refused("changes its base", tmp_path / "start", lora_rank=2, nf4=True)
 
     run = fit(tmp_path / "start", tmp_path / "run", "--config=lora", "--loss.kl=0.1")
-    lit_reason("export", run, output=tmp_path / "merged")
+    lit_reason("export", run, dtype="float32", output=tmp_path / "merged")
     lit_reason("export", run, "--adapter", output=tmp_path / "adapter")
     reloaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_llama), tmp_path / "adapter")
     assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "merged")), logits(reloaded))
@@ -125,7 +125,7 @@ def test_a_4_bit_base_trains_with_lora_alone_and_takes_an_adapter(tmp_path):
 
     run = fit(base, tmp_path / "run", "--config=lora")
     assert all(row["train/sampler_gap"] < 1e-4 for row in read_metrics(run))
-    lit_reason("export", run, output=tmp_path / "merged")
+    lit_reason("export", run, dtype="float32", output=tmp_path / "merged")
     lit_reason("export", run, "--adapter", output=tmp_path / "adapter")
     merged, name = AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), str(tmp_path / "adapter")
     assert_refused("4-bit weights: add --config lora", name)
@@ -163,7 +163,7 @@ def test_mxfp4_and_fp8_are_widened_and_not_quantised_again(model_type, quantise,
     edit_config(base, quantization_config=config)
     assert_refused("use --config lora in place of qlora", base, lora_rank=2, nf4=True)
     run = fit(base, tmp_path / "run", "--config=lora")
-    lit_reason("export", run, output=tmp_path / "merged")
+    lit_reason("export", run, dtype="float32", output=tmp_path / "merged")
     lit_reason("export", run, "--adapter", output=tmp_path / "adapter")
     edit_config(base, quantization_config=config | {"dequantize": True})  # or transformers would fetch a kernel
     expected = with_trained_weights(AutoModelForCausalLM.from_pretrained(base).float(), run)

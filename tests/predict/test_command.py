@@ -134,7 +134,7 @@ def test_a_checkpoint_its_export_and_the_api_agree_with_no_setting_repeated(tmp_
     }
     model, problems = save_guesser(tmp_path / "base"), save_problems(tmp_path / "sums.jsonl", 8)
     run = fit(model, problems, tmp_path / "run", "--config=lora", trainer__max_steps=1, **trained)
-    lit_reason("export", run, output=tmp_path / "export")
+    lit_reason("export", run, dtype="float32", output=tmp_path / "export")
     prompts, stream = [], BuiltinSampler.stream
     monkeypatch.setattr(
         BuiltinSampler,

@@ -8,6 +8,7 @@ from lit_reason import Prediction, Predictor
 from lit_reason.errors import UserError
 from lit_reason.predict.solver import TOO_LONG
 from lit_reason.storage.settings_file import read_settings, settings_text
+from lit_reason.storage.trust import Trust
 from lit_reason.tasks.packing import CUT_OFF, MISSING
 from tests.predict.scripted import Scripted, solution
 
@@ -89,24 +90,21 @@ def test_a_closed_predictor_says_so():
         predictor.predict(["Double 3"])
 
 
-def test_an_exports_file_cannot_name_a_server_or_run_its_own_code(tmp_path, monkeypatch):
+def test_an_exports_file_cannot_name_a_server_or_another_model(tmp_path):
     prompt = {"class_path": "lit_reason.grading.prompt_format.PromptFormat", "init_args": {"instruction": "Go."}}
     file = tmp_path / "model" / "lit_reason.yaml"
     file.parent.mkdir()
     file.write_text(settings_text({"prompt": prompt, "sampler": {"urls": "x"}, "policy": {"name": "x", "nf4": True}}))
-    assert read_settings(str(file.parent)) == {"prompt": prompt, "policy": {"nf4": True}}
+    assert read_settings(str(file.parent), Trust()) == {"prompt": prompt, "policy": {"nf4": True}}
 
-    monkeypatch.syspath_prepend(tmp_path)
-    (file.parent / "wording.py").touch()
     refused = {
-        settings_text({"prompt": {"class_path": "model.wording.Mine"}}): "own folder",
         settings_text({"prompt": prompt}).replace("format 1", "format 2"): "newer format",
         "": "damaged",
     }
     for text, message in refused.items():
         file.write_text(text)
         with pytest.raises(UserError, match=message):
-            read_settings(str(file.parent))
+            read_settings(str(file.parent), Trust())
 
 
 def test_importing_the_package_stays_light():

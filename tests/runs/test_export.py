@@ -77,7 +77,7 @@ def refusal(capsys, *flags, **named):
 
 def test_full_fine_tuning_with_a_tied_head(home, tmp_path, capsys):
     run = train(home, "full")
-    lit_reason("export", run, output=tmp_path / "model")
+    lit_reason("export", run, dtype="float32", output=tmp_path / "model")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     assert_same(model, by_hand(run, home / "base"))
     assert model.lm_head.weight is model.get_input_embeddings().weight
@@ -88,12 +88,13 @@ def test_full_fine_tuning_with_a_tied_head(home, tmp_path, capsys):
 def test_a_merged_model_carries_all_that_is_needed_to_use_it(home, lora_run, tmp_path, capsys):
     folder = tmp_path / "model"
     folder.mkdir()
-    lit_reason("export", lora_run, output=folder)
+    lit_reason("export", lora_run, dtype="float32", output=folder)
     assert float(re.search(r"gap to the trained policy: (\S+)", capsys.readouterr().out)[1]) < 1e-5
     assert_same(AutoModelForCausalLM.from_pretrained(folder), by_hand(lora_run, home / "base"))
     assert AutoTokenizer.from_pretrained(folder).chat_template == CHAT_TEMPLATE
     sampling = GenerationConfig.from_pretrained(folder)
     assert (sampling.temperature, sampling.top_p, sampling.top_k, sampling.eos_token_id) == (0.6, 0.8, 0, [257, 258])
+    assert sampling.max_new_tokens is None
     card = (folder / "README.md").read_text()
     assert "4 paired problems" in card and "Inconclusive: " in card and "51.0" in card
     assert "````text\n<|start|>system\nAdd. ``` <script>" in card
@@ -111,7 +112,7 @@ def test_an_adapter_loads_in_peft_and_can_be_trained_on(home, lora_run, tmp_path
     assert_same(PeftModel.from_pretrained(base, home / "adapter"), by_hand(lora_run, home / "base"))
 
     continued = train(home, "continued", "--config=lora", model="adapter")
-    lit_reason("export", continued, output=tmp_path / "merged")
+    lit_reason("export", continued, dtype="float32", output=tmp_path / "merged")
     lit_reason("export", continued, "--adapter", output=tmp_path / "adapter")
     expected = by_hand(continued, home / "base")
     assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), expected)
@@ -122,7 +123,7 @@ def test_an_adapter_loads_in_peft_and_can_be_trained_on(home, lora_run, tmp_path
 
 def test_qlora_is_merged_into_the_weights_that_it_was_trained_on(home, tmp_path, capsys):
     run = train(home, "qlora", "--config=qlora")
-    lit_reason("export", run, output=tmp_path / "merged")
+    lit_reason("export", run, dtype="float32", output=tmp_path / "merged")
     assert "quantization_config" not in (tmp_path / "merged" / "config.json").read_text()
     assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), by_hand(run, home / "base", nf4=True))
     lit_reason("export", run, "--adapter", output=tmp_path / "adapter")
@@ -130,23 +131,54 @@ def test_qlora_is_merged_into_the_weights_that_it_was_trained_on(home, tmp_path,
     assert yaml.safe_load((tmp_path / "adapter" / "lit_reason.yaml").read_text())["policy"]["nf4"]
 
 
-def test_a_merge_that_rounds_the_change_away_is_reported(home, tmp_path, capsys):
-    shutil.copytree(home / "base", home / "bf16")
+@pytest.mark.parametrize("rank", [0, 4])
+def test_bfloat16_keeps_a_change_that_the_nearest_rounding_would_undo(home, tmp_path, capsys, rank):
+    shutil.copytree(home / "base", home / "bf16", dirs_exist_ok=True)
     AutoModelForCausalLM.from_pretrained(home / "base", dtype=torch.bfloat16).save_pretrained(home / "bf16")
-    run = train(home, "faint", model="bf16", optim__lr=1e-5)
-    message = refusal(capsys, run, dtype="bfloat16", output=tmp_path / "model")
-    gap, change = map(float, re.search(r"policy, (\S+) against a trained change of (\S+),", message).groups())
-    assert 0.5 * change < gap < 0.05  # within the tolerance: only its size against the change gives it away
-    assert "rounding hides what was learned: use --dtype=float32" in message
-    assert not any(tmp_path.iterdir())
-    lit_reason("export", run, output=tmp_path / "model")
+    run = train(home, f"faint-{rank}", model="bf16", optim__lr=2e-5, policy__lora_rank=rank)
+    lit_reason("export", run, dtype="float32", output=tmp_path / "exact")
     assert re.search(r"rounded to bfloat16, the gap is \S+ Avoid that", capsys.readouterr().out)
+    for name in ("model", "again"):
+        lit_reason("export", run, output=tmp_path / name)
+    warning = "only an evaluation of the export itself holds"
+    assert warning in capsys.readouterr().out and warning in (tmp_path / "model/README.md").read_text()
+
+    def flat(folder):
+        return torch.cat([weight.flatten() for _, weight in sorted(load_file(folder / "model.safetensors").items())])
+
+    start, exact, stored = flat(home / "bf16").float(), flat(tmp_path / "exact"), flat(tmp_path / "model")
+    assert stored.dtype == torch.bfloat16 and stored.equal(flat(tmp_path / "again"))
+
+    def share_kept(weights):
+        return ((weights.float() - start) @ (exact - start) / (exact - start).square().sum()).item()
+
+    assert share_kept(exact.bfloat16()) < 0.1
+    assert share_kept(stored) == pytest.approx(1, abs=0.3)
 
 
-def test_a_large_change_survives_bfloat16_unless_the_tolerance_is_tight(lora_run, tmp_path, capsys):
-    assert "past the tolerance" in refusal(capsys, lora_run, dtype="bfloat16", tolerance=1e-4, output=tmp_path / "m")
-    lit_reason("export", lora_run, dtype="bfloat16", output=tmp_path / "m")
-    assert {weight.dtype for weight in load_file(tmp_path / "m" / "model.safetensors").values()} == {torch.bfloat16}
+def test_a_wrong_weight_is_not_taken_for_rounding(lora_run, tmp_path, capsys, monkeypatch):
+    rounded = exporter._rounded_weights
+    monkeypatch.setattr(exporter, "_rounded_weights", lambda *given: ((n, w * 1.1) for n, w in rounded(*given)))
+    assert "past the tolerance" in refusal(capsys, lora_run, output=tmp_path / "model")
+    assert not any(tmp_path.iterdir())
+
+
+def test_float16_is_refused_where_it_is_past_the_tolerance(lora_run, tmp_path, capsys):
+    assert "leave --dtype out" in refusal(capsys, lora_run, dtype="float16", tolerance=1e-5, output=tmp_path / "m")
+    lit_reason("export", lora_run, dtype="float16", output=tmp_path / "m")
+    assert {weight.dtype for weight in load_file(tmp_path / "m" / "model.safetensors").values()} == {torch.float16}
+
+
+def test_the_tokenizer_is_the_bases_own_under_the_names_of_transformers_4(home, lora_run, tmp_path):
+    config = home / "base/tokenizer_config.json"
+    saved = json.loads(config.read_text()) | {"extra_special_tokens": ["<|stop|>"], "kept": "as it is"}
+    config.write_text(json.dumps(saved))
+    lit_reason("export", lora_run, output=tmp_path)
+    assert (tmp_path / "tokenizer.json").read_bytes() == (home / "base/tokenizer.json").read_bytes()
+    del saved["extra_special_tokens"]
+    old_names = {"tokenizer_class": "PreTrainedTokenizerFast", "additional_special_tokens": ["<|stop|>"]}
+    assert json.loads((tmp_path / "tokenizer_config.json").read_text()) == saved | old_names
+    assert "<|stop|>" in AutoTokenizer.from_pretrained(tmp_path).all_special_tokens
 
 
 def test_a_checkpoint_alone_is_enough_and_its_base_may_have_moved(home, lora_run, tmp_path, capsys):
@@ -154,7 +186,9 @@ def test_a_checkpoint_alone_is_enough_and_its_base_may_have_moved(home, lora_run
     (home / "base").rename(tmp_path / "moved")
     try:
         assert "set --base" in refusal(capsys, tmp_path / "alone.ckpt", output=tmp_path / "model")
-        lit_reason("export", tmp_path / "alone.ckpt", base=tmp_path / "moved", output=tmp_path / "model")
+        lit_reason(
+            "export", tmp_path / "alone.ckpt", base=tmp_path / "moved", dtype="float32", output=tmp_path / "model"
+        )
     finally:
         (tmp_path / "moved").rename(home / "base")
     assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), by_hand(lora_run, home / "base"))

@@ -59,7 +59,7 @@ def test_a_family_trains_and_exports_with_plain_transformers_logprobs(model_type
 
     expected = logits(with_trained_weights(load(base), run))
     assert (expected - logits(load(base))).abs().max() > 0.05
-    lit_reason("export", run, output=tmp_path / "merged")
+    lit_reason("export", run, dtype="float32", output=tmp_path / "merged")
     lit_reason("export", run, "--adapter", output=tmp_path / "adapter")
     for model in (load(tmp_path / "merged"), PeftModel.from_pretrained(load(base), tmp_path / "adapter")):
         torch.testing.assert_close(logits(model), expected, atol=5e-4, rtol=0)

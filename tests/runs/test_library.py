@@ -87,7 +87,7 @@ def test_the_example_of_the_design(sorter):
     loaded = ReasoningModule.load_from_checkpoint("mine.ckpt")
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert L.Trainer(logger=False, accelerator="cpu").validate(loaded, data, verbose=False) == [result]
-    lit_reason("export", "mine.ckpt", output="model")
+    lit_reason("export", "mine.ckpt", dtype="float32", output="model")
     assert Path("model/model.safetensors").is_file()
     Path("val.jsonl").write_text("".join(json.dumps(row) + "\n" for row in mail(20, 50)))
     lit_reason("validate", ckpt_path="mine.ckpt", data__val="val.jsonl", output="again")

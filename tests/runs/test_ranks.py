@@ -181,7 +181,7 @@ def test_readers_take_the_weights_from_shards_and_leave_the_optimiser(ranks, tmp
     read, count = StoredTensor.read, []
     monkeypatch.setattr(StoredTensor, "read", lambda *args, **named: count.append(1) or read(*args, **named))
     torch.testing.assert_close(ReasoningModule.load_from_checkpoint(path).state_dict(), expected, rtol=0, atol=0)
-    lit_reason("export", path, output=tmp_path / "model")
+    lit_reason("export", path, dtype="float32", output=tmp_path / "model")
     exported = dict(AutoModelForCausalLM.from_pretrained(tmp_path / "model").named_parameters())
     torch.testing.assert_close(exported, expected, rtol=0, atol=0)
     lit_reason("validate", ckpt_path=path, output=tmp_path / "validated")
