@@ -59,10 +59,11 @@ class Trained:
         return Chat(task.prompt([Problem(question, "")], wording), wording.thinking)
 
 
-def read_trained(path: Path, base: str | None, trust: Trust) -> Trained:
+def read_trained(path: Path, base: str | None, trust: Trust | None = None) -> Trained:
     """`base` says where the starting model is now, if it has moved."""
     checkpoint = read_checkpoint(path)
     config, step = yaml.safe_load(checkpoint["config"]), checkpoint["global_step"]
+    trust = trust or Trust()
     trust.admit(config, path)
     trust.check_imports({"prompt": config["prompt"]})  # nothing else of it is built
     name, config["task"] = config["policy"]["name"], checkpoint.get("task", {"name": "math"})
