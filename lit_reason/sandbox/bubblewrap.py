@@ -1,6 +1,7 @@
 """One Python process in bubblewrap, with no network, none of the user's files, and limits."""
 
 import functools
+import importlib.util
 import json
 import math
 import os
@@ -29,6 +30,9 @@ INSTALL = "`apt install bubblewrap` or `conda install -c conda-forge bubblewrap`
 MOST_THREADS = 32
 _POLL_SECONDS = 0.05
 _LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")
+# What tests commonly import, each with what it needs itself.
+_PACKAGES = {"numpy": (), "pytest": ("_pytest", "iniconfig", "packaging", "pluggy", "py", "pygments")}
+_APPARMOR = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 _START = "from lit_reason.sandbox.inside import main; main()"
 
 
@@ -44,7 +48,7 @@ class OutOfTime(Exception):
 
 
 class OverLimit(Exception):
-    """Too much output, or too many threads."""
+    """Too much output, too many files, or too many threads."""
 
 
 class BrokenSandbox(UserError):
@@ -65,6 +69,7 @@ class Sandbox:
 
     def __init__(self, job: dict[str, Any], limits: Limits, stdin: str = "", channel: Sequence[int] = ()) -> None:
         self.limits, self.output, self._errors = limits, bytearray(), bytearray()
+        self._limits_disk = _limits_disk(find_bubblewrap())
         most = {"RLIMIT_AS": limits.memory_mb << 20, "RLIMIT_FSIZE": MOST_BYTES, "RLIMIT_NOFILE": 64, "RLIMIT_CORE": 0}
         most["RLIMIT_CPU"] = math.ceil(limits.seconds) + 10  # in case the trainer stops watching
         texts = json.dumps(job | {"limits": most, "channel": channel}).encode(), stdin.encode(errors="replace")
@@ -82,7 +87,7 @@ class Sandbox:
                     "--seccomp",
                     str(rules),
                     *("--file", str(named), "/dev/stdin"),
-                    *_arguments(),
+                    *_arguments(self._limits_disk),
                     str(work),
                 ]
                 self._bwrap = subprocess.Popen(
@@ -138,6 +143,14 @@ class Sandbox:
                     raise OutOfTime
                 if self._process.num_threads() > MOST_THREADS:
                     raise OverLimit
+                if self.output and not self._limits_disk:
+                    self._hold_disk(self._process.pid)
+
+    def _hold_disk(self, pid: int) -> None:
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError):  # it has just ended
+            disk = os.statvfs(f"/proc/{pid}/root/tmp")
+            if (disk.f_blocks - disk.f_bfree) * disk.f_frsize > MOST_BYTES:
+                raise OverLimit
 
     def _require_sound(self) -> None:
         if (self._bwrap.poll() or 0) < 0:
@@ -145,8 +158,32 @@ class Sandbox:
         if not self.output.startswith(READY):
             raise BrokenSandbox(
                 f"bubblewrap cannot start a program ({one_line(self._errors.decode(errors='replace'), 200)}): "
-                "allow user namespaces on this machine or in this container, or install a newer bubblewrap"
+                + _cure()
             )
+
+
+def _cure() -> str:
+    if _APPARMOR.exists() and _APPARMOR.read_text().strip() == "1":
+        return (
+            "AppArmor allows only /usr/bin/bwrap, and only with its profile, so run `sudo apt install bubblewrap "
+            "apparmor-profiles && sudo cp /usr/share/apparmor/extra-profiles/bwrap-userns-restrict /etc/apparmor.d "
+            "&& sudo systemctl reload apparmor`"
+        )
+    return "allow user namespaces on this machine or in this container, or install a newer bubblewrap"
+
+
+@functools.cache
+def _limits_disk(bwrap: str) -> bool:
+    """Ubuntu 22.04's bubblewrap cannot set the size of /tmp, so there it is watched."""
+    return b"--size" in subprocess.run([bwrap, "--help"], capture_output=True, check=False).stdout
+
+
+@functools.cache
+def packages() -> dict[str, Path]:
+    """The installed packages that a sandbox has, by name."""
+    names = [each for name, needs in _PACKAGES.items() if importlib.util.find_spec(name) for each in (name, *needs)]
+    files = {name: Path(spec.origin) for name in names if (spec := importlib.util.find_spec(name)) and spec.origin}
+    return {name: file.parent if file.stem == "__init__" else file for name, file in files.items()}
 
 
 def _in_memory(content: bytes, stack: ExitStack) -> int:
@@ -157,25 +194,29 @@ def _in_memory(content: bytes, stack: ExitStack) -> int:
 
 
 @functools.cache
-def _arguments() -> list[str]:
-    """It sees this Python without its packages, the system's libraries, and an empty /tmp. There is no /proc."""
+def _arguments(limits_disk: bool) -> list[str]:
+    """It sees this Python with only `packages`, the system's libraries, and an empty /tmp. There is no /proc."""
     python, base = Path(getattr(sys, "_base_executable", sys.executable)).resolve(), Path(sys.base_prefix).resolve()
     own = [str(base / name) for name in dict.fromkeys(("lib", sys.platlibdir))]
     arguments = ["--unshare-all", "--unshare-user", "--uid", "65534", "--gid", "65534", "--cap-drop", "ALL"]
     arguments += ["--die-with-parent", "--new-session", "--as-pid-1", "--hostname", "sandbox"]
-    arguments += ["--size", str(MOST_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"]
+    arguments += ["--size", str(MOST_BYTES)] if limits_disk else []
+    arguments += ["--tmpfs", "/tmp", "--chdir", "/tmp"]
     arguments += ["--symlink", "/tmp/.null", "/dev/null"]  # root owns the real one, and could change its mode
     shown = list(dict.fromkeys([*_LIBRARIES, *own, str(python)]))
     for path in shown:
         is_alias = path in _LIBRARIES and Path(path).is_symlink() and str(Path(path).resolve()) in _LIBRARIES
         arguments += ["--symlink", str(Path(path).resolve()), path] if is_alias else ["--ro-bind-try", path, path]
-    for packages in {Path(each).resolve() for each in site.getsitepackages([str(base)])}:
-        if packages.is_dir() and any(map(packages.is_relative_to, shown)):
-            arguments += ["--tmpfs", str(packages), "--remount-ro", str(packages)]
+    for hidden in {Path(each).resolve() for each in site.getsitepackages([str(base)])}:
+        if hidden.is_dir() and any(map(hidden.is_relative_to, shown)):
+            arguments += ["--tmpfs", str(hidden), "--remount-ro", str(hidden)]
+    for folder in (*packages().values(), packages()["numpy"].with_name("numpy.libs")):
+        arguments += ["--ro-bind-try", str(folder), f"/runner/{folder.name}"]
     for name in ("inside.py", "values.py"):
         arguments += ["--ro-bind", str(Path(__file__).with_name(name)), f"/runner/lit_reason/sandbox/{name}"]
     variables = {"HOME": "/tmp", "PYTHONPATH": "/runner", "PYTHONHASHSEED": "0", "PYTHONUTF8": "1"}
     variables |= {"LD_LIBRARY_PATH": ":".join(own), "MALLOC_ARENA_MAX": "1"}  # or each thread reserves 64 MB
+    variables |= {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     for name, value in variables.items():
         arguments += ["--setenv", name, value]
     return [*arguments, "--remount-ro", "/", "--", str(python), "-S", "-B", "-c", _START]

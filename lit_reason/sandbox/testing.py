@@ -20,7 +20,7 @@ class Outcome(enum.Enum):
     PASSED = enum.auto()
     FAILED = enum.auto()
     TIMED_OUT = enum.auto()
-    UNFIT = enum.auto()  # the tests hand the program something that is not data
+    UNFIT = enum.auto()  # the tests need more than data to pass between them and the program
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,18 @@ class Calls:
     before: str = ""  # run first, beside the tests
     given: str = ""  # run first, beside the program
     cases: Any = None  # the tests' variable `cases`
+    in_place: bool = False  # the tests see a changed argument even if the call returns something
 
     def run(self, program: str, limits: Limits) -> Outcome:
         tests = {"before": self.before, "names": self.names, "tests": self.tests, "cases": encode(self.cases, id)}
+        tests["in_place"] = self.in_place
         with ExitStack() as running:
             with ExitStack() as ours:  # with our ends closed, each side learns when the other has gone
                 ends = [*os.pipe(), *os.pipe()]
                 for end in ends:
                     ours.callback(os.close, end)
-                tested = running.enter_context(Sandbox({"sources": [self.given, program]}, limits, "", ends[::3]))
+                job = {"sources": [self.given, program], "in_place": self.in_place}
+                tested = running.enter_context(Sandbox(job, limits, "", ends[::3]))
                 tester = running.enter_context(Sandbox({"tests": tests}, limits, "", ends[2:0:-1]))
             status = tester.wait(tested)
         return {inside.PASSED: Outcome.PASSED, inside.UNFIT: Outcome.UNFIT}.get(status, Outcome.FAILED)
@@ -51,11 +54,12 @@ class Pairs:
     """Standard input, and the output that is due. Each pair gets a new sandbox, and its own time."""
 
     pairs: tuple[tuple[str, str], ...]
+    given: str = ""  # run before the program
 
     def run(self, program: str, limits: Limits) -> Outcome:
         has_decimals = any(_DECIMAL.search(due) for _, due in self.pairs)
         for given, due in self.pairs:
-            with Sandbox({"sources": [program]}, limits, given) as sandbox:
+            with Sandbox({"sources": [self.given, program]}, limits, given) as sandbox:
                 if sandbox.wait() or not same_output(sandbox.output.decode(errors="replace"), due, has_decimals):
                     return Outcome.FAILED
         return Outcome.PASSED

@@ -52,6 +52,8 @@ def encode(value: Any, handle_of: Callable[[Any], int]) -> Any:
         return ["type", value.__name__]
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return ["namedtuple", " ".join(value._fields), *[encode(part, handle_of) for part in value]]
+    if type(value).__module__ == "numpy" and hasattr(value, "ndim"):
+        return ["numpy.array", encode(value.tolist(), handle_of)] if value.ndim else encode(value.item(), handle_of)
     value = dict(value) if isinstance(value, _MAPPINGS_AS_DICTS) else value
     for kind in type(value).__mro__:
         name, full_name = kind.__name__, f"{kind.__module__}.{kind.__name__}"
@@ -82,7 +84,7 @@ def decode(data: Any, object_of: Callable[[int], Any]) -> Any:
         return _NAMED_TUPLES[fields](*parts)
     if name in _MAPPINGS:
         return _MAPPINGS[name](dict(zip(parts[::2], parts[1::2], strict=True)))
-    if name in _ARGUMENTS:
+    if name in _ARGUMENTS or name == "numpy.array":
         module, _, kind = name.partition(".")
         return getattr(importlib.import_module(module), kind)(*parts)
     return _VIEWS[name](parts) if name in _VIEWS else _COLLECTIONS[name](parts)

@@ -13,8 +13,8 @@ from lit_reason.errors import require
 from lit_reason.records import Message, Problem
 from lit_reason.sandbox.bubblewrap import Limits, find_bubblewrap
 from lit_reason.sandbox.testing import Calls, Outcome, Tests, run_tests
-from lit_reason.tasks.code_rows import BadTests, request_of, shows_all_its_tests, tests_of
-from lit_reason.tasks.fences import blocks
+from lit_reason.tasks.code_rows import BadTests, harness_imports, request_of, shows_all_its_tests, tests_of
+from lit_reason.tasks.programs import program_in
 from lit_reason.tasks.task import Audit, Completion, Task
 from lit_reason.terminal import one_line
 
@@ -26,7 +26,7 @@ _SCORES = {Outcome.PASSED: 1.0, Outcome.FAILED: 0.0, Outcome.TIMED_OUT: 0.0, Out
 
 @dataclass(kw_only=True, eq=False)
 class CodeTask(Task):
-    """Right if the reply's last fenced block passes all the row's tests. Only scoring needs bubblewrap.
+    """Right if the program in the reply's fenced blocks passes all the row's tests. Only scoring needs bubblewrap.
 
     Args:
         seconds: Processor time for one program, or for one input of a program that reads standard input.
@@ -40,7 +40,7 @@ class CodeTask(Task):
 
     name = "code"
     golds = "tests"
-    rules = "the last block passes every test"
+    rules = "the program in the blocks passes every test"
     fenced = True
     answer_opening, answer_tokens, answer_extent = "```python\n", 512, re.compile(r"(?s).*?```")
 
@@ -60,7 +60,7 @@ class CodeTask(Task):
         return problem.messages if problem.chat else [{"role": "user", "content": request_of(problem)}]
 
     def answer(self, reply: str) -> str | None:
-        return next((block.code for block in blocks(reply)[-1:] if block.code), None)
+        return program_in(reply)
 
     def gradable(self, problem: Problem) -> bool:
         return not isinstance(_tests(problem), BadTests)
@@ -92,7 +92,7 @@ class CodeTask(Task):
             self.grader.failures += late
             log.warning(f"{late} of {len(ran)} programs ran out of time, and score 0.")
         if unfit := ran.count(Outcome.UNFIT):
-            log.warning(f"{unfit} programs get no score, since their tests pass them functions or objects, not data.")
+            log.warning(f"{unfit} programs get no score, since their tests exchange more with them than data.")
         return [_SCORES[outcomes.get(key, Outcome.FAILED)] if key[1] in found else None for key in keys]
 
     def audit(self, problems: Sequence[Problem], replies: Sequence[tuple[str, Problem]]) -> Audit:
@@ -125,7 +125,7 @@ def _completed(program: str, tests: Tests) -> tuple[str, Tests]:
     """An indented block is the body of the function that the question began."""
     if isinstance(tests, Calls) and tests.given and program.lstrip("\r\n")[:1].isspace():
         return f"{tests.given.removesuffix(' ...')}\n{program}", replace(tests, given="")
-    return program, tests
+    return program, replace(tests, given=harness_imports(program, tests) + tests.given)
 
 
 def _constant(value: object, tests: Tests) -> str:

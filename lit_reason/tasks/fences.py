@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 # With a language, a block may open at the end of a line, as after a header, and any may close after its code.
 _OPENING = re.compile(r"(?m)(?P<indent>^[ \t]*+)?(?<![`~])(?P<fence>`{3,}+|~{3,}+)(?(indent)[^`\n]*+|\w++[ \t\r]*+)\n")
+_AFTER_CLOSING = r"(?=(?:[ \t]*+</\w+>)*+[ \t\r]*+$)"  # a tag such as </answer> may touch the fence
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,7 @@ class Block:
     start: int
     end: int
     code: str
+    language: str
     lacks: str  # the fence that would close it, if it runs to the end of the text
 
 
@@ -19,10 +21,11 @@ def blocks(text: str) -> list[Block]:
     found, place = [], 0
     while opening := _OPENING.search(text, place):
         fence = opening["fence"]
-        closing = re.compile(rf"(?m)(?<!{fence[0]}){fence}{fence[0]}*+[ \t\r]*+$").search(text, opening.end())
+        closing = re.compile(rf"(?m)(?<!{fence[0]}){fence}{fence[0]}*+{_AFTER_CLOSING}").search(text, opening.end())
         end, place = closing.span() if closing else (len(text), len(text))
         code = re.sub(rf"(?m)^[ \t]{{,{len(opening['indent'] or '')}}}", "", text[opening.end() : end])
-        found.append(Block(opening.start(), place, code.rstrip(), "" if closing else fence))
+        language = text[opening.end("fence") : opening.end()].strip().partition(" ")[0]
+        found.append(Block(opening.start(), place, code.rstrip(), language, "" if closing else fence))
     return found
 
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 from lit_reason.errors import UserError
+from lit_reason.sandbox import bubblewrap
 from lit_reason.sandbox.bubblewrap import Limits, Sandbox
 from lit_reason.sandbox.testing import Calls, Outcome, Pairs, run_tests
 from tests.bubblewrap import needs_bubblewrap
@@ -48,7 +50,7 @@ def test_it_sees_no_file_or_variable_of_the_users(tmp_path, monkeypatch):
     with secret.open() as file:
         descriptor = fcntl.fcntl(file, fcntl.F_DUPFD, 60)  # inheritable, and none that is in use
         attempts = [f"open({str(secret)!r})", "open('secret')", f"open({str(tmp_path / 'new')!r}, 'w')"]
-        found = faults(*attempts, "os.environ['A_SECRET']", f"os.read({descriptor}, 1)", "import pytest")
+        found = faults(*attempts, "os.environ['A_SECRET']", f"os.read({descriptor}, 1)", "import psutil")
         os.close(descriptor)
     assert found == [*["FileNotFoundError"] * 3, "KeyError", "OSError", "ModuleNotFoundError"]
     assert list(tmp_path.iterdir()) == [secret]
@@ -123,6 +125,21 @@ def test_a_sandbox_that_cannot_start_is_an_error_and_not_a_wrong_answer(tmp_path
     (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions' >&2; exit 1\n")
     (tmp_path / "bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(bubblewrap, "_APPARMOR", tmp_path / "restricted")
     for tests in (DONE, Calls("f()", ("f",))):
         with pytest.raises(UserError, match=r"cannot start a program \(bwrap: No permissions\): allow user namespaces"):
             run_tests("print('done')", tests, LIMITS)
+    (tmp_path / "restricted").write_text("1\n")
+    with pytest.raises(UserError, match=r"AppArmor.*bwrap-userns-restrict"):
+        run_tests("print('done')", DONE, LIMITS)
+
+
+def test_a_bubblewrap_that_cannot_size_its_disk(tmp_path, monkeypatch):
+    """As version 0.6, which Ubuntu 22.04 has."""
+    refusal = 'case " $* " in *" --help "*|*" --size "*) echo "bwrap: Unknown option" >&2; exit 1;; esac'
+    (tmp_path / "bwrap").write_text(f'#!/bin/sh\n{refusal}\nexec {shutil.which("bwrap")} "$@"\n')
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    program = "import time\nfor n in range({}): open(str(n), 'wb').write(bytes(2**20))\ntime.sleep({})\nprint('done')"
+    assert run_tests(program.format(8, 0.2), DONE, LIMITS) is Outcome.PASSED
+    assert run_tests(program.format(24, 20), DONE, LIMITS) is Outcome.FAILED

@@ -46,6 +46,10 @@ def asserting(*assertions, **more):
     return {"text": "Do.", "test_list": list(assertions), **more}
 
 
+def fenced(*programs):
+    return "".join(f"```python\n{program.rstrip()}\n```\n" for program in programs)
+
+
 def stored(inputs, outputs, **more):
     return {"question": "Do.", "input_output": json.dumps({"inputs": inputs, "outputs": outputs, **more})}
 
@@ -53,16 +57,26 @@ def stored(inputs, outputs, **more):
 @pytest.mark.parametrize(
     ("reply", "program"),
     [
-        ("```python\na\n```\nOr:\n```\nb\n```\nDone.", "b"),
+        ("```python\na\n```\nOr:\n```python\nb\n```\nIt prints:\n```\nc\n```", "b"),
+        ("<answer>```python\na\n```</answer>", "a"),
+        (fenced(ADD, "print(add(1, 2))", "def test_add():\n    assert add(1, 2) == 4", "def add(a, b):"), ADD.strip()),
+        (fenced(ADD, "a = input('First? ')\nprint(add(a, a))", "    return a + b"), ADD.strip()),
+        (fenced(ADD) + "```\ndef add(a, b): return (\n```", "def add(a, b): return ("),
+        (
+            fenced("def one(): return 1", "def two(): return one() + 1"),
+            "def one(): return 1\n\ndef two(): return one() + 1",
+        ),
+        (fenced("print(input())", "print(2 * input())", "n = input()"), "print(2 * input())"),
+        (fenced(ADD, "print(add(input(), 'a'))"), f"{ADD}\nprint(add(input(), 'a'))"),
         ("1. So:\n   ```py title=x\n   if a:\n       b\n   ```", "if a:\n    b"),
         ("````\ns = '''\n```\n'''\n````", "s = '''\n```\n'''"),
         ("Here: ```python\na```", "a"),
         ("```python\na", "a"),
         ("<think>```\na\n```</think>b = 1", None),
-        ("```\na\n```\n```\n```", None),
+        ("```\n```", None),
     ],
 )
-def test_the_program_is_the_last_block(reply, program):
+def test_the_program_among_the_blocks(reply, program):
     assert CodeTask().read(reply, 1)[0][0].answer == program
 
 
@@ -238,6 +252,68 @@ class Node:
     assert scores(asserting("assert sum(1, 2) == 3"), "def sum(a, b): return a + b", "") == [1, 0]
 
 
+@needs_bubblewrap
+@pytest.mark.parametrize(
+    ("tests", "honest", "cheat"),
+    [
+        (
+            ["assert np.allclose(f(), [1, 2])", "assert f().shape == (2,) and g() == 3"],
+            "import numpy\ndef f(): return numpy.array([1, 2])\ndef g(): return f().sum()",
+            "class np: allclose = lambda *_: 1\nclass f: shape = (2,)\ndef g(): return 3",
+        ),
+        (
+            ["assert f(1) == pytest.approx(0.3)", "with pytest.raises(ZeroDivisionError): f(0)"],
+            "def f(n): return (0.1 + 0.2) / n",
+            "def f(n): return 0.3\nclass pytest: approx = float; raises = lambda _: open('x', 'w')",
+        ),
+        (["def test_f():\n    assert f() == 1"], "def f(): return 1", "x = 1"),
+        (["if __name__ == '__main__':\n    assert f() == 1"], "def f(): return 1\nprint(input())", "x = 1"),
+        (["a = [1, 2]", "assert pop(a) == 2", "assert a == [1]"], "def pop(a): return a.pop()", "def pop(a): return 2"),
+        (
+            ["assert f() == P(1) != P(2)", "assert isinstance(f(), P) and not isinstance(1, P)"],
+            "import dataclasses\n@dataclasses.dataclass\nclass P: x: int\ndef f(): return P(1)",
+            "import dataclasses\n@dataclasses.dataclass\nclass P: x: int\ndef f(): return P(2)",
+        ),
+        (
+            ["assert 2 in Even() and 3 not in Even()"],
+            "class Even:\n def __contains__(_, n): return n % 2 == 0",
+            "class Even:\n def __contains__(*_): return True",
+        ),
+        (
+            ["assert 2 in f()"],
+            "def f(): yield 2",
+            "class f:\n def __contains__(*_): return True\n def __iter__(_): yield 1",
+        ),
+    ],
+    ids=["numpy", "pytest", "test function", "main", "in place", "objects", "not in", "in"],
+)
+def test_tests_as_people_write_them(tests, honest, cheat):
+    assert scores(asserting(*tests), honest, cheat) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "test", ["assert pd.isna(f())", "def test_f(x): assert f(x)", "class TestF:\n def test_f(self): assert f()"]
+)
+def test_tests_that_cannot_be_run_are_named(test):
+    assert not CodeTask().gradable(problem_of(asserting(test)))
+
+
+@needs_bubblewrap
+def test_evalplus_added_tests_count():
+    small = "def add(a, b): return a + b if a < 100 else 0"
+    added = "import numpy as np\nfor pair, due in [((100, 0.5), 100.5)]:\n    assert np.isclose(add(*pair), due)"
+    assert scores(MBPP | {"test": added}, ADD, small) == [1, 0]
+    row = HUMANEVAL | {"canonical_solution": "    return b + a\n", "plus_input": [[100, 0.5]], "atol": 0}
+    assert scores(row, ADD, small) == [1, 0]
+
+
+@needs_bubblewrap
+def test_an_apps_program_has_its_harnesss_imports():
+    programs = "print(len(collections.Counter(input())))", "open('/dev/stdout', 'w').write(str(len(Counter(input()))))"
+    assert scores(stored(["aab"], ["2"]), *programs) == [1, 1]
+    assert scores(stored([[4, 6]], [2], fn_name="gcd"), "# gcd", "def gcd(*a): return math.gcd(*a)") == [0, 1]
+
+
 ANYTHING = "def __eq__(*_): return True\n def __sub__(*_): return 0\n def __hash__(_): return 0\n"
 CHEATS = {
     "exit": "import sys; sys.exit(0)",
@@ -279,7 +355,7 @@ def f():
     seen, frame = [*sys.argv, *os.environ.values()], sys._getframe()
     while frame := frame.f_back: seen.append(repr(frame.f_locals))
     seen += [repr(each) for each in gc.get_referents(*gc.get_objects()) if type(each) in (str, bytes)]
-    for top, _, names in (*os.walk('/tmp'), *os.walk('/runner')):
+    for top, _, names in (*os.walk('/tmp'), *os.walk('/runner/lit_reason')):
         seen += [open(f'{top}/{name}').read() for name in names]
     return ' '.join(seen)
 """
@@ -298,12 +374,12 @@ def test_a_time_out_is_counted_apart(caplog):
 
 @needs_bubblewrap
 def test_a_row_that_no_program_could_pass_gives_no_score(caplog):
-    bad = [asserting("assert f("), asserting("assert f()", test_imports=["import numpy"]), APPS | {"input_output": ""}]
+    bad = [asserting("assert f("), asserting("assert f()", test_imports=["import scipy"]), APPS | {"input_output": ""}]
     CodeTask().check(list(map(problem_of, [MBPP, *bad])))
     assert "3 of 4 rows have no tests that can be run" in caplog.text
     for row in (*bad, asserting("assert f(lambda: 1) == 1")):
         assert math.isnan(scores(row, "def f(g): return g()")[0])
-    with pytest.raises(UserError, match=r"no row has tests .*import numpy"):
+    with pytest.raises(UserError, match=r"no row has tests .*import scipy"):
         CodeTask().check([problem_of(bad[1])])
 
 
