@@ -37,6 +37,7 @@ class JsonTask(Task):
 
     def __post_init__(self) -> None:
         import jsonschema
+        import referencing
 
         super().__post_init__()
         try:  # read now, so that a checkpoint and an export hold the schema and not its path
@@ -45,7 +46,15 @@ class JsonTask(Task):
             validator.check_schema(self.schema or {})
         except (OSError, ValueError, TypeError, jsonschema.SchemaError) as error:
             raise UserError(f"--task.schema is no JSON Schema ({one_line(str(error), 150)}): correct it") from error
-        self._fits = validator(self.schema or {}).is_valid
+        self._validator = validator(self.schema or {}, registry=referencing.Registry())  # which fetches nothing
+
+    def _fits(self, value: Any) -> bool:
+        from referencing.exceptions import Unresolvable
+
+        try:
+            return self._validator.is_valid(value)
+        except Unresolvable as error:
+            raise UserError(f"--task.schema refers to {one_line(error.ref, 100)}: put that part in it") from error
 
     def answer(self, reply: str) -> str | None:
         values = committed_values(with_json_calls(reply))

@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from lit_reason.errors import UserError
 from lit_reason.grading.thinking import ThinkingMarks
 from lit_reason.records import Problem
 from lit_reason.tasks import Completion, JsonTask
@@ -125,6 +126,14 @@ def test_each_of_bfcls_calls_needs_its_own():
     gold = [{"hotel.book": {"guests": [1, 2]}}, {"hotel.book": {"guests": [1]}}]
     replies = [[{"hotel.book": {"guests": n}} for n in counts] for counts in ([1, 2], [2, 1], [2, 2], [1], [1, 2, 1])]
     assert [score(json.dumps(reply), gold, TOOLS) for reply in [gold, *replies]] == [1, 1, 1, 0, 0, 0]
+
+
+def test_a_schema_reads_no_other_document(tmp_path):
+    (other := tmp_path / "other.json").write_text("{}")
+    with pytest.raises(UserError, match="put that part in it"):
+        JsonTask(schema={"$ref": other.as_uri()}).check([Problem("?", "{}")])
+    own = JsonTask(schema={"$ref": "#/$defs/a", "$defs": {"a": {"type": "object"}}})
+    assert [own.gradable(Problem("?", gold)) for gold in ("{}", "[]")] == [True, False]
 
 
 def test_a_gold_in_prose_gives_no_score(caplog):
