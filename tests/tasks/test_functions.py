@@ -19,10 +19,11 @@ CHAT = ({"role": "user", "content": "a?"},)
 ASKED = Problem("a?", "7", chat=CHAT, row={"prompt": list(CHAT), "label": "x"}, source="mine")
 
 
-def grade(function, *replies, problem=ASKED, **settings):
+def grade(function, *replies, problem=ASKED, tokens=(4, 5), in_think=False, **settings):
     task = FunctionTask(function, **settings)
-    pieces = [task.read(reply, 1)[0][0] for reply in replies or ["x"]]
-    return task.grade([Completion(problem, piece.text, piece.answer, np.array([4, 5]), 3, 9) for piece in pieces])
+    pieces = [task.read(reply, 1, in_think=in_think)[0][0] for reply in replies or ["x"]]
+    run = {"step": 3, "max_steps": 9, "epoch": 1.5}
+    return task.grade([Completion(problem, piece.text, piece.answer, np.array(tokens), **run) for piece in pieces])
 
 
 def test_a_trl_function_gets_what_trl_gives():
@@ -34,7 +35,7 @@ def test_a_trl_function_gets_what_trl_gives():
     grade(spy, "<think>hm</think>x")
     assert seen["completions"] == [[{"role": "assistant", "content": "<think>hm</think>x"}]]
     assert (seen["prompts"], seen["label"], seen["completion_ids"]) == ([list(CHAT)], ["x"], [[4, 5]])
-    assert (seen["trainer_state"].global_step, seen["trainer_state"].max_steps) == (3, 9)
+    assert vars(seen["trainer_state"]) == {"global_step": 3, "max_steps": 9, "epoch": 1.5}
     grade(spy, problem=Problem("a?", ""))
     assert (seen["prompts"], seen["completions"]) == (["a?"], ["x"])
     grade(spy, '<tool_call>{"name": "f", "arguments": {}}</tool_call>', problem=Problem("a?", "", None, CHAT, ({},)))
@@ -45,6 +46,68 @@ def test_trls_own_reward_function_runs_unchanged():
     from trl.rewards import think_format_reward
 
     assert grade(think_format_reward, "<think>hm</think>x", "x")[0] == [1, 0]
+
+
+def contains_gold(solution_str, ground_truth):
+    return float(ground_truth in solution_str)
+
+
+def contains_label(completions, label, **_):
+    return [float(gold in completion[0]["content"]) for completion, gold in zip(completions, label, strict=True)]
+
+
+@pytest.mark.parametrize(("function", "gold"), [(contains_gold, "7"), (contains_label, "x")])
+def test_an_answer_that_stands_only_in_the_thinking_earns_nothing(function, gold):
+    hidden = [f"<think>{gold}</think>No idea.", f"{gold}</think>No idea.", f"<think>{gold}", f"Hm.<think>{gold}"]
+    assert grade(function, *hidden, f"<think>hm</think>{gold}") == ([0, 0, 0, 0, 1], [False] * 4 + [True])
+    assert grade(function, f"It is {gold}", in_think=True) == ([0], [False])
+
+
+def test_thinking_keeps_its_format_and_its_cost():
+    def strict_format(solution_str):
+        return float(bool(re.fullmatch(r"(?s)<think>\n.+\n</think>\n<answer>.+</answer>", solution_str)))
+
+    reply = "<think>\nFirst this.\n\nThen that.\n</think>\n<answer>7</answer>"
+    assert grade(strict_format, reply)[0] == [1]
+    assert grade(lambda solution_str: -len(solution_str), reply)[0] == [-len(reply)]
+
+
+def test_several_functions_with_weights():
+    from trl.rewards import think_format_reward
+
+    both, replies = [think_format_reward, contains_label], ["<think>hm</think>x", "<think>hm</think>y", "x"]
+    assert grade(both, *replies) == ([2, 1, 1], [True, False, False])
+    assert grade(both, *replies, weights=[0.25, 1], pass_score=0.8) == ([1.25, 0.25, 1], [True, False, True])
+    assert grade([contains_label, lambda **_: [None]]) == ([1], [True])
+    assert math.isnan(grade([lambda **_: [None]] * 2)[0][0])
+    with pytest.raises(UserError, match="one weight for each function"):
+        grade(both, weights=[1])
+
+
+def test_several_functions_are_stored_by_name():
+    names = f"{__name__}.contains_label,{__name__}.contains_gold"
+    assert make_task([contains_label, contains_gold]).name == names
+    again = make_task(stored_settings(make_task({"name": names, "args": {"weights": [2, 1]}})))
+    assert again.grade([Completion(ASKED, "x", "x")])[0] == [2]
+    assert stored_settings(make_task(contains_gold))["args"] is None
+
+
+def test_a_servers_count_of_tokens_serves_for_length_and_for_nothing_else():
+    from trl.rewards import get_repetition_penalty_reward, get_soft_overlong_punishment
+
+    overlong = get_soft_overlong_punishment(max_completion_len=100, soft_punish_cache=20)
+    assert grade(overlong, tokens=[-1] * 90)[0] == [-0.5]
+    for function, tokens in ((get_repetition_penalty_reward(), [-1] * 90), (overlong, [])):
+        with pytest.raises(UserError, match="reads completion_ids"):
+            grade(function, tokens=tokens)
+
+
+def test_verls_batch_form():
+    def compute_score(data_sources, solution_strs, ground_truths, extra_infos):
+        assert (data_sources, extra_infos) == (["mine"] * 2, [ASKED.row] * 2)
+        return [{"score": float(reply == gold)} for reply, gold in zip(solution_strs, ground_truths, strict=True)]
+
+    assert grade(compute_score, "7", "8") == ([1, 0], [True, False])
 
 
 def test_a_verl_function_gets_what_verl_gives():
