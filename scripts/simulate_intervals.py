@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.scores import Scores
-from lit_reason.analysis.verdict import Outcome, judge
+from lit_reason.analysis.verdict import Outcome, judge_pooled
 from lit_reason.cli.parsing import call_with_flags
 from lit_reason.terminal import table
 
@@ -91,7 +92,7 @@ def coverage(world: World, trials: int) -> dict[str, float]:
 
 def shown(world: World, trials: int, margin: float = MARGIN) -> float:
     random = np.random.default_rng(2)
-    return sum(judge(world.draw(random), margin).outcome is Outcome.SHOWN for _ in range(trials)) / trials
+    return sum(judge_pooled(world.draw(random), margin).outcome is Outcome.SHOWN for _ in range(trials)) / trials
 
 
 def wrongly_shown(world: World, trials: int) -> dict[str, float]:
@@ -108,7 +109,9 @@ def _scores(prompt: np.ndarray, correct: np.ndarray, tokens: np.ndarray) -> Scor
     zeros, lengths = np.zeros(len(prompt)), tokens.mean(axis=1)
     shares = (np.bincount(prompt, lengths) / np.bincount(prompt))[prompt]
     no_copies, all_scored = np.arange(len(prompt)), np.ones(len(prompt))
-    return Scores(correct, zeros, prompt, no_copies, zeros, zeros, zeros, all_scored, correct.mean(axis=1), shares)
+    unused: Any = dict.fromkeys(("evaluation", "facts", "set_name", "position", "difficulty", "chance"), zeros)
+    measured = {"scored": all_scored, "accuracy": correct.mean(axis=1), "tokens": shares}
+    return Scores(rows=correct, prompt=prompt, copy=no_copies, cluster=no_copies, **unused, **measured)
 
 
 def simulate(*, trials: int = 2000) -> None:

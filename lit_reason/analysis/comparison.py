@@ -1,6 +1,7 @@
 """Two evaluations compared: the verdict, what it rests on, and what could make it mislead."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,11 @@ import yaml
 from lit_reason.analysis.frontier import Point, on_frontier
 from lit_reason.analysis.halves import unseen
 from lit_reason.analysis.intervals import Estimate
-from lit_reason.analysis.metrics import difficulty_levels
 from lit_reason.analysis.pairing import Pairs, pair
 from lit_reason.analysis.scores import Scores, by_problem, score
+from lit_reason.analysis.slices import Slice
 from lit_reason.analysis.standing import Standing
-from lit_reason.analysis.verdict import Outcome, Verdict, judge, overruled
+from lit_reason.analysis.verdict import Outcome, Verdict, covered, judge, overruled
 from lit_reason.analysis.wording import (
     FREE_FLAGS,
     Table,
@@ -26,6 +27,7 @@ from lit_reason.analysis.wording import (
     percent,
     points,
     relative,
+    some_of,
     strict_json,
 )
 from lit_reason.errors import require
@@ -38,6 +40,7 @@ _MODEL = ("policy", "checkpoint", "step", "sets")
 _FAIR = FREE_FLAGS | {"answer_tokens": "budget.answer_tokens", "samples": "eval.samples", "seed": "seed_everything"}
 _FLAGS = _FAIR | {name: f"eval.{name}" for name in ("temperature", "top_p", "lenient")}
 _OFTEN_TRUNCATED = 0.1
+_SLICES_LISTED = 8  # in the terminal
 Prices = tuple[float, float]  # of a million prompt tokens, and of a million sampled ones
 
 
@@ -53,13 +56,25 @@ class Comparison:
     standing: Standing | None = None  # against the free alternatives
 
 
-def compare(base: Evaluation, tuned: Evaluation, margin: float, set_aside: Collection[str] = ()) -> Comparison:
-    """`set_aside` is the half of the problems on which `tuned` was chosen, if it was."""
+def compare(
+    base: Evaluation,
+    tuned: Evaluation,
+    margin: float,
+    set_aside: Collection[str] = (),
+    columns: Collection[str] = (),
+    others: Sequence[tuple[Evaluation, Evaluation]] = (),
+) -> Comparison:
+    """`set_aside` is the half of the problems on which `tuned` was chosen, if it was.
+
+    `columns` are more to slice by, and `others` are the same two models on test sets of other skills.
+    """
     base_scores, tuned_scores = score(base), score(tuned)
     paired = pair(base_scores, tuned_scores)
     pairs = unseen(paired, set_aside) if set_aside else paired
     require(len(pairs), "no problem is left to judge on once a run is chosen: evaluate more, or compare one run")
-    verdict = _unless_cut_short(base, tuned, pairs, judge(pairs, margin), margin)
+    verdict = judge(pairs, margin, columns, [pair(score(before), score(after)) for before, after in others])
+    pairs = covered(pairs)
+    verdict = _unless_cut_short(base, tuned, pairs, verdict, margin)
     changes = _changed_settings(base, tuned)
     old, new = base.settings.made_by, tuned.settings.made_by
     content = what_changed(old, new)
@@ -87,29 +102,11 @@ def compare(base: Evaluation, tuned: Evaluation, margin: float, set_aside: Colle
         )
     if new.get("task's code") and "problems" in content:
         notes.append("The two sides' data differ. Make sure that no column that your task reads has changed.")
-    for name, part in _parts(pairs).items():
-        if len(part) < len(pairs) and (change := part.bootstrap().share_change(part.accuracy_change)).high < -margin:
-            notes.append(
-                f"On {name} alone, accuracy fell by more than the margin: {points(change)}. "
-                "The verdict pools all the problems."
-            )
     largest_aligned_block = math.lcm(base.settings.problems_per_prompt, tuned.settings.problems_per_prompt)
-    if pairs.bootstrap().prompts * largest_aligned_block < len(pairs.distinct()):
-        cause = "The sides grouped problems differently, or copies tie their prompts together"
+    if pairs.bootstrap().prompts * largest_aligned_block < pairs.clusters():
+        cause = "The sides grouped problems differently, or related problems tie their prompts together"
         notes.append(f"{cause}, so the intervals are wide. Give both the same seed and the same file, with no copies.")
     return Comparison(base, tuned, pairs, margin, verdict, notes, confounding)
-
-
-def _parts(pairs: Pairs) -> dict[str, Pairs]:
-    """Each set, and its hardest problems: those are the first to suffer when replies get shorter."""
-    parts = {}
-    for name, part in pairs.by_set().items():
-        parts[name] = part
-        known = part[np.isfinite(part.base.difficulty)]
-        if len(levels := difficulty_levels(known.base.difficulty)) > 1:
-            level, hardest = levels.popitem()
-            parts[f"the hardest problems of {name} (difficulty {level})"] = known[hardest]
-    return parts
 
 
 def same_model(one: Evaluation, other: Evaluation) -> bool:
@@ -186,14 +183,28 @@ def _prompt_changes(base: Evaluation, tuned: Evaluation) -> str:
 def comparison_json(comparison: Comparison, prices: Prices | None = None, shown: Sequence[Point] = ()) -> str:
     pairs, verdict = comparison.pairs, comparison.verdict
     record = {"verdict": verdict.outcome.name.lower(), "reasons": verdict.reasons, "notes": comparison.notes}
-    sizes = {"distinct_problems": len(pairs.distinct()), "problems_needed": verdict.problems_needed}
+    sizes = {"distinct_problems": pairs.clusters(), "problems_needed": verdict.problems_needed}
+    scope = {"coverage": verdict.coverage, "doubts": verdict.doubts, "not_checked": verdict.not_checked}
+    scope["slices"] = list(map(_slice_record, verdict.slices))
     listed = [{"name": each.name, "accuracy": each.accuracy, "tokens_per_problem": each.tokens} for each in shown]
     others: dict[str, Any] = {"free_alternative": comparison.standing, "points": listed}
     others["frontier"] = [each.name for each in on_frontier(shown)]
-    return strict_json({**record, "margin": comparison.margin, **sizes, **_figures(comparison, prices), **others})
+    figures = _figures(comparison, prices)
+    return strict_json({**record, "margin": comparison.margin, **sizes, **figures, **scope, **others})
 
 
-def comparison_text(comparison: Comparison, prices: Prices | None, listed: int) -> str:
+def _slice_record(part: Slice) -> dict[str, Any]:
+    return {
+        "name": part.name,
+        "problems": len(part.members),
+        "accuracy_change": part.accuracy_change,
+        "state": part.state,
+        "examples": part.examples if part.harmed else [],
+    }
+
+
+def comparison_text(comparison: Comparison, prices: Prices | None, listed: int, public: bool = False) -> str:
+    """A `public` text quotes no question, and names a slice only if it is harmed."""
     sides = {"base": comparison.base, "tuned": comparison.tuned}
     heading = [f"{side:<7}{one_line(f'{describe_model(e.settings)} ({e.folder})')}" for side, e in sides.items()]
     blocks = ["\n".join([*heading, describe_pairs(comparison)]), *map(table, comparison_tables(comparison, prices))]
@@ -204,8 +215,43 @@ def comparison_text(comparison: Comparison, prices: Prices | None, listed: int) 
     if 0 < listed < len(worse) - 1:
         lines.append(f"  ... --worse={len(worse) - 1} shows them all")
     blocks += ["\n".join(lines), "\n".join(map(one_line, comparison.notes))]
-    blocks.append("\n".join(map(one_line, comparison.verdict.reasons)))
-    return "\n\n".join(filter(None, blocks))
+    return "\n\n".join(filter(None, [*blocks, verdict_text(comparison.verdict, public)]))
+
+
+def verdict_text(verdict: Verdict, public: bool = False) -> str:
+    """The slices that did worst, what the verdict leaves open, and its reasons."""
+    listed = worst_first(verdict.slices)[:_SLICES_LISTED]
+    blocks = [table(slices_table(listed))] if listed and not public else []
+    reasons = list(map(one_line, verdict.reasons))
+    if verdict.slices and verdict.slices[0].harmed and not public:
+        first = verdict.slices[0]
+        reasons += [f"Problems that got worse there ({one_line(first.name)}):"]
+        reasons += [f"  {one_line(question, 110)}" for question in first.examples]
+    return "\n\n".join([*blocks, "\n".join(map(one_line, describe_scope(verdict, public))), "\n".join(reasons)])
+
+
+def worst_first(slices: Sequence[Slice]) -> list[Slice]:
+    unharmed = sorted((each for each in slices if not each.harmed), key=lambda each: each.accuracy_change.value)
+    return [*(each for each in slices if each.harmed), *unharmed]
+
+
+def slices_table(slices: Sequence[Slice]) -> Table:
+    rows = [[each.name, f"{len(each.members):,}", points(each.accuracy_change), each.state] for each in slices]
+    return [["slice", "problems", "change in accuracy", "state"], *rows]
+
+
+def describe_scope(verdict: Verdict, public: bool = False) -> list[str]:
+    states = Counter(each.state for each in verdict.slices)
+    lines = []
+    if verdict.slices:
+        lines.append(
+            f"Of {counted(len(verdict.slices), 'slice')}, {states['harmed']:,} lost more than the margin, "
+            f"{states['held']:,} held, and {states['unresolved']:,} had too few problems to tell."
+        )
+    if states["unresolved"] and not public:
+        names = [each.name for each in worst_first(verdict.slices) if each.state == "unresolved"]
+        lines.append(f"Too small to tell: {some_of(names, _SLICES_LISTED)}.")
+    return [*lines, f"Not checked: {'; '.join(verdict.not_checked)}."]
 
 
 def describe_pairs(comparison: Comparison) -> str:

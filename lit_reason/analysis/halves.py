@@ -12,14 +12,15 @@ from lit_reason.records import copy_key
 def choosing_half(scores: Scores) -> set[str]:
     """Each set's first half, in the shuffled order that every N cuts into prompts, so that few prompts are split.
 
-    All the copies of a problem go to one half, or the choice would be confirmed on the problems that made it.
+    Related problems go to one half, or the choice would be confirmed on the problems that made it.
     """
-    order, keys = np.lexsort((scores.position, scores.prompt)), _keys(scores)
-    firsts, chosen = order[np.sort(np.unique(scores.copy[order], return_index=True)[1])], set[str]()
+    order = np.lexsort((scores.position, scores.prompt))
+    firsts = order[np.sort(np.unique(scores.cluster[order], return_index=True)[1])]
+    clusters = set()
     for name in set(scores.set_name):
         members = firsts[scores.set_name[firsts] == name]
-        chosen |= {keys[index] for index in members[: (len(members) + 1) // 2]}
-    return chosen
+        clusters |= set(scores.cluster[members[: (len(members) + 1) // 2]])
+    return {key for key, cluster in zip(_keys(scores), scores.cluster, strict=True) if cluster in clusters}
 
 
 def among(scores: Scores, half: Collection[str]) -> np.ndarray:

@@ -16,6 +16,8 @@ TAILS = (0.025, 0.975)
 NORMAL_QUANTILE = 1.96
 WORST_CASE_TAIL = 0.04  # leaves room under 5% for the noise of resampling
 MIN_PROMPTS = 5  # fewer say nothing about the spread of a token count
+_POWER = (NORMAL_QUANTILE + 0.84) ** 2  # a limit is cleared four times in five if distance ** 2 > this * variance
+_UNSEEN = -math.log(WORST_CASE_TAIL)  # n prompts without a loss rule out a rate of this / n
 MAX_BLOCKS = 1000  # more prompts are merged at random, which keeps the variance and bounds the work
 
 
@@ -24,6 +26,36 @@ class Estimate:
     value: float
     low: float
     high: float
+
+
+def prompts_needed(variance: float, room: float, rare_losses: bool = True) -> float:
+    """How many it takes, four times in five, to clear a limit that is `room` away. `variance` is one prompt's."""
+    return _POWER * variance / room**2 + (_UNSEEN / room if rare_losses else 0)
+
+
+def room_needed(variance: float, prompts: int) -> float:
+    """The inverse of `prompts_needed`."""
+    return (_UNSEEN + math.sqrt(_UNSEEN**2 + 4 * prompts * _POWER * variance)) / (2 * prompts)
+
+
+def p_value_of_loss(changes: np.ndarray, blocks: np.ndarray, margin: float) -> float:
+    """One-sided, against a mean change of at least -margin. Resampling could not reach such far tails.
+
+    It is a t test on whole blocks, with the prior of `Bootstrap.share_change`.
+    """
+    block = np.unique(blocks, return_inverse=True)[1]
+    totals, sizes = np.bincount(block, changes), np.bincount(block)
+    usual_size = (sizes**2).sum() / len(changes)  # a few large blocks are worth fewer than their number
+    freedom = len(changes) / usual_size
+    mean = totals.sum() / (len(changes) + usual_size)
+    if len(sizes) < MIN_PROMPTS or mean >= -margin:
+        return 1.0
+    reach = np.abs(totals / sizes).max()
+    squares = ((totals - mean * sizes) ** 2).sum() + usual_size**2 * (reach**2 + mean**2)
+    t_squared = ((mean + margin) * (len(changes) + usual_size)) ** 2 / (squares * (freedom + 1) / freedom)
+    # Wallace's (1959) normal deviate for Student's t, which spares importing SciPy.
+    deviate = (8 * freedom + 1) / (8 * freedom + 3) * math.sqrt(freedom * math.log1p(t_squared / freedom))
+    return math.erfc(deviate / math.sqrt(2)) / 2
 
 
 def _without_nan(interval: Callable[..., Estimate]) -> Callable[..., Estimate]:

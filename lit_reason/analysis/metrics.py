@@ -4,22 +4,19 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lit_reason.analysis.intervals import Estimate
-from lit_reason.analysis.scores import Scores, by_problem, known_mean, score
+from lit_reason.analysis.scores import Scores, by_problem, known_mean, levels, score
 from lit_reason.analysis.wording import Table, amount, describe_model, describe_protocol, is_maths, percent, strict_json
 from lit_reason.grading.normalise import answer_key
 from lit_reason.records import EvalSample
 from lit_reason.storage.evaluation import FORMAT_VERSION, Evaluation, read_evaluation
 from lit_reason.storage.files import replace_file
 from lit_reason.terminal import one_line, table
-
-MAX_DIFFICULTY_LEVELS = 10  # more distinct values are cut into fifths
 
 
 @dataclass(frozen=True)
@@ -81,7 +78,9 @@ def stored_names(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def summary_text(evaluation: Evaluation) -> str:
     settings = evaluation.settings
     heading = f"{one_line(describe_model(settings))}\n{describe_protocol(settings)}; 95% intervals"
-    return "\n\n".join([heading, *map(table, summary_tables(*summarise(evaluation)))])
+    return "\n\n".join(
+        [heading, *map(table, summary_tables(*summarise(evaluation))), *map(one_line, evaluation.doubts)]
+    )
 
 
 def summary_tables(overall: Summary, sets: dict[str, Summary]) -> list[Table]:
@@ -137,22 +136,9 @@ def _summarise(scores: Scores, task: str) -> Summary:
 
     positions = {str(position + 1): scores.position == position for position in np.unique(scores.position)}
     # Each set has its own scale of difficulty.
-    levels = difficulty_levels(scores.difficulty) if len(set(scores.set_name)) == 1 else {}
+    difficulties = levels(scores.difficulty) if len(set(scores.set_name)) == 1 else {}
     whole = vars(_measures(scores, scores.tokens, task))
-    return Summary(**whole, by_difficulty=parts(levels), by_position=parts(positions))
-
-
-def difficulty_levels(difficulty: np.ndarray) -> dict[str, np.ndarray]:
-    """Which problems are at each level, from the easiest up."""
-    known = np.isfinite(difficulty)
-    values = np.unique(difficulty[known])
-    if len(values) <= MAX_DIFFICULTY_LEVELS:
-        levels = {f"{value:g}": difficulty == value for value in values}
-    else:
-        edges = np.unique(np.quantile(difficulty[known], [0.2, 0.4, 0.6, 0.8, 1], method="lower"))
-        fifths = [(low < difficulty) & (difficulty <= high) for low, high in pairwise([-math.inf, *edges])]
-        levels = {f"{difficulty[fifth].min():g} to {difficulty[fifth].max():g}": fifth for fifth in fifths}
-    return levels | ({} if known.all() else {"unknown": ~known})
+    return Summary(**whole, by_difficulty=parts(difficulties), by_position=parts(positions))
 
 
 def _parts_table(title: str, parts: dict[str, Measures]) -> Table:

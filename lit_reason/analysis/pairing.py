@@ -41,8 +41,20 @@ class Pairs:
         """Only the first copy of each problem."""
         return self[np.sort(np.unique(linked(self.base.copy, self.tuned.copy), return_index=True)[1])]
 
+    def clusters(self) -> int:
+        return len(np.unique(linked(self.base.cluster, self.tuned.cluster)))
+
+    def faults(self) -> np.ndarray:
+        """Why a problem says nothing of either model, or "". A reply that disproves a stored fault overrules it."""
+        found = np.full(len(self), "", dtype=object)
+        stored = np.array([[each.fault for each in side.facts] for side in (self.base, self.tuned)], dtype=object)
+        passed = (self.base.accuracy > 0) | (self.tuned.accuracy > 0)
+        found[(stored == "cannot fail").any(axis=0) & ~(self.accuracy_change < 0)] = "no reply can fail"
+        found[(stored == "cannot pass").any(axis=0) & ~passed] = "no reply can pass"
+        return found
+
     def blocks(self) -> np.ndarray:
-        """Number the smallest sets of problems that split no prompt and part no copies: these are independent."""
+        """Number the smallest sets of problems that split no prompt and part no cluster: these are independent."""
         return linked(self.base.blocks(), self.tuned.blocks())
 
     def bootstrap(self) -> Bootstrap:

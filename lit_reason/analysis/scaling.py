@@ -11,7 +11,7 @@ from lit_reason.analysis.halves import among, choosing_half, unseen
 from lit_reason.analysis.pairing import Pairs, pair
 from lit_reason.analysis.plots import scaling_plot
 from lit_reason.analysis.runs import ADVICE_FILE, ScalePoint, read_curve
-from lit_reason.analysis.verdict import Outcome, judge
+from lit_reason.analysis.verdict import Outcome, judge, judge_pooled
 from lit_reason.analysis.wording import Table, amount, counted, margin_words, percent, points, relative
 from lit_reason.errors import require
 from lit_reason.storage.files import replace_csv, replace_file
@@ -76,7 +76,7 @@ def _candidates(
             len(pairs) == len(reference.scores) == len(point.scores),
             f"{point} was measured on other problems than {reference}: run `lit-reason scale` into a new folder",
         )
-        seen = judge(pairs[choosing], margin)
+        seen = judge_pooled(pairs[choosing], margin)
         if seen.token_ratio.high < 1 and seen.accuracy_change.value >= -margin - 1e-12:
             found.append((-seen.accuracy_change.low, seen.token_ratio.value, point, pairs))
     candidates, cheapest = [], 1.0

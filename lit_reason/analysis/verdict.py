@@ -1,21 +1,23 @@
-"""Whether paired results show fewer tokens at an accuracy within the margin."""
+"""Whether paired results show fewer tokens at an accuracy within the margin, on the whole and in each slice."""
 
 import math
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 import numpy as np
 
-from lit_reason.analysis.intervals import MIN_PROMPTS, NORMAL_QUANTILE, WORST_CASE_TAIL, Estimate
+from lit_reason.analysis.intervals import MIN_PROMPTS, Estimate, prompts_needed
 from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.scores import Scores, known_mean
-from lit_reason.analysis.wording import counted, margin_points, margin_words, token_words
+from lit_reason.analysis.slices import Slice, find_slices, has_other_samples
+from lit_reason.analysis.wording import counted, margin_points, margin_words, points, some_of, token_words
 from lit_reason.errors import require
 
 DEFAULT_MARGIN = 0.02
 _NEAR_CHANCE = 0.05  # of the way from guessing to being always right
-_POWER = (NORMAL_QUANTILE + 0.84) ** 2  # a limit is cleared four times in five if distance ** 2 > this * variance
-_UNSEEN = -math.log(WORST_CASE_TAIL)  # n prompts without a loss rule out a rate of this / n
+MOST_LEFT_OUT = 0.2  # of the problems: with more, a verdict on the rest would not speak for the data
 _SUPPOSED_SAVING = 0.1  # what to plan for when the set measured none, but cannot rule this out
 
 
@@ -37,13 +39,89 @@ class Verdict:
     accuracy_change: Estimate  # tuned - base
     token_ratio: Estimate  # tuned / base
     problems_needed: int | None = None
+    coverage: float = 1.0  # the share of the paired problems that it speaks for
+    slices: list[Slice] = field(default_factory=list)  # the harmed ones first
+    doubts: list[str] = field(default_factory=list)  # they are among the reasons too
+    not_checked: list[str] = field(default_factory=list)
 
 
 def check_margin(margin: float) -> None:
     require(0 <= margin < 1, f"the margin is {margin:g}, but must be a share from 0 to below 1: 0.02 is two points")
 
 
-def judge(pairs: Pairs, margin: float) -> Verdict:
+def judge(pairs: Pairs, margin: float, columns: Collection[str] = (), others: Sequence[Pairs] = ()) -> Verdict:
+    """`columns` are more to slice by. `others` are test sets, which have a say in accuracy but not in tokens."""
+    kept = covered(pairs)
+    verdict = judge_pooled(kept, margin)
+    reasons = Counter(np.where(np.isnan(pairs.worst_accuracy_change), "got no score", pairs.faults()))
+    coverage = reasons.pop("", 0) / len(pairs)
+    evaluations = [side.evaluation for each in (pairs, *others) for side in (each.base, each.tuned)]
+    doubts = list(dict.fromkeys(doubt for each in evaluations for doubt in each.doubts))
+    # A test set on which both sides guess has not held: it has said nothing.
+    test_sets = {name: part[part.faults() == ""] for each in others for name, part in each.by_set().items()}
+    idle = [name for name, part in test_sets.items() if _says_nothing(part)]
+    slices = find_slices(kept, margin, columns, [part for name, part in test_sets.items() if name not in idle])
+    verdict = replace(verdict, coverage=coverage, slices=slices, not_checked=list(_not_checked(pairs, idle)))
+
+    harmed = [each for each in slices if each.harmed]
+    suspect = [each for each in slices if each.kind == "set" and each.accuracy_change.high < -margin]
+    if harmed:
+        verdict = _with_harm(verdict, harmed, margin)
+    elif verdict.outcome is Outcome.WORSE:
+        pass
+    elif doubts:
+        verdict = overruled(verdict, "the evaluations cannot be trusted as they are")
+    elif coverage < 1 - MOST_LEFT_OUT and not math.isnan(verdict.accuracy_change.value):
+        cure = "To settle it, correct --task or the golds of those problems, or remove them."
+        verdict = overruled(verdict, f"the task can score only {coverage:.0%} of the problems", cure)
+    elif suspect and verdict.outcome is Outcome.SHOWN:
+        finding = f"accuracy seems to have fallen on {suspect[0].name}: {points(suspect[0].accuracy_change)}"
+        verdict = overruled(verdict, finding, "To settle it, add problems to that set.")
+    left_out = ", and ".join(f"{count:,} that {why}" for why, count in reasons.items())
+    scope = (
+        [f"The verdict covers {_share_down(coverage)} of the problems. It leaves out {left_out}."] if reasons else []
+    )
+    return replace(verdict, reasons=[*verdict.reasons, *doubts, *scope], doubts=doubts)
+
+
+def covered(pairs: Pairs) -> Pairs:
+    """Without the problems that no reply can pass or fail. If none is left, all still give figures."""
+    usable = pairs.faults() == ""
+    return pairs[usable] if usable.any() else pairs
+
+
+def _share_down(share: float) -> str:
+    return f"{math.floor(100 * share + 1e-9)}%"
+
+
+def _says_nothing(pairs: Pairs) -> bool:
+    return np.isnan(pairs.accuracy_change).all() or (is_guessing(pairs.base) and is_guessing(pairs.tuned))
+
+
+def _with_harm(verdict: Verdict, harmed: list[Slice], margin: float) -> Verdict:
+    first, *others = harmed
+    size = counted(len(first.members), "problem")
+    if verdict.outcome is Outcome.WORSE:
+        reasons = [*verdict.reasons, f"It is harmed on {some_of([each.name for each in harmed], 3)}."]
+        return replace(verdict, reasons=reasons)
+    reasons = [
+        f"{_OPENINGS[Outcome.WORSE]}: accuracy fell by {-100 * first.accuracy_change.value:.1f} points on one slice, "
+        f"{first.name} ({size}), which is beyond {margin_words(margin)}."
+    ]
+    if others:
+        reasons.append(f"It is also harmed on {some_of([each.name for each in others], 3)}.")
+    return replace(verdict, outcome=Outcome.WORSE, reasons=reasons, problems_needed=None)
+
+
+def _not_checked(pairs: Pairs, idle_sets: list[str]) -> Iterator[str]:
+    yield "safety, truthfulness, and any skill or language that the problems do not ask for"
+    if not has_other_samples(pairs):
+        yield "the problems that the base finds easy or hard, which takes --eval.samples=2 or more, sampled at random"
+    for name in idle_sets:
+        yield f"set {name}, on which neither side does better than guessing"
+
+
+def judge_pooled(pairs: Pairs, margin: float) -> Verdict:
     """Shown needs both claims to be shown, so their errors do not add up."""
     check_margin(margin)
     bootstrap = pairs.bootstrap()
@@ -92,9 +170,9 @@ def judge(pairs: Pairs, margin: float) -> Verdict:
     return verdict(Outcome.INCONCLUSIVE, finding, *advice, cure, needed=needed)
 
 
-def overruled(verdict: Verdict, finding: str, cure: str) -> Verdict:
+def overruled(verdict: Verdict, finding: str, *cure: str) -> Verdict:
     """The same figures, where something other than the model may explain them."""
-    reasons = [f"{_OPENINGS[Outcome.INCONCLUSIVE]}: {finding}.", cure]
+    reasons = [f"{_OPENINGS[Outcome.INCONCLUSIVE]}: {finding}.", *cure, *verdict.doubts]
     return replace(verdict, outcome=Outcome.INCONCLUSIVE, reasons=reasons, problems_needed=None)
 
 
@@ -107,8 +185,10 @@ def _evidence(pairs: Pairs) -> tuple[Pairs, list[str]]:
             chance = part.base.chance.mean()
             level = f"no better than chance ({chance:.0%})" if chance > _NEAR_CHANCE else "at or near zero accuracy"
             caveats.append(f"On {name}, both sides are {level}: the task or the golds are probably misread.")
-    if (distinct := len(pairs.distinct())) < len(pairs):
-        caveats.append(f"Copies count as one problem, so these {len(pairs):,} problems count as {distinct:,}.")
+    if (clusters := pairs.clusters()) < len(pairs):
+        caveats.append(
+            f"Copies and related problems count as one, so these {len(pairs):,} problems count as {clusters:,}."
+        )
     return pairs[useful].distinct(), caveats
 
 
@@ -133,8 +213,9 @@ def _problems_needed(pairs: Pairs, accuracy: Estimate, tokens: Estimate, margin:
         return None, "With a margin of 0, only a rise in accuracy can pass. To settle it, allow a margin."
     premise = " and ".join(premises) or "the measured changes hold"
     prompts = bootstrap.prompts
-    for_accuracy = _POWER * prompts * bootstrap.variance(pairs.worst_accuracy_change) / room**2 + _UNSEEN / room
-    for_tokens = _POWER * prompts * bootstrap.variance(pairs.tuned.tokens, pairs.base.tokens) / saving**2
+    for_accuracy = prompts_needed(prompts * bootstrap.variance(pairs.worst_accuracy_change), room)
+    token_variance = prompts * bootstrap.variance(pairs.tuned.tokens, pairs.base.tokens)
+    for_tokens = prompts_needed(token_variance, saving, rare_losses=False)
     needed = math.ceil(max(for_accuracy, for_tokens, MIN_PROMPTS, 1.2 * prompts) * len(pairs) / prompts)
     unit = 10 ** max(len(str(needed)) - 2, 0)
     needed = math.ceil(needed / unit) * unit

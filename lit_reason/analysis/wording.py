@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from lit_reason.analysis.intervals import Estimate
 from lit_reason.storage.evaluation import EvalSettings
@@ -86,6 +86,17 @@ def describe_protocol(settings: EvalSettings) -> str:
         f"problem, temperature {settings.temperature:g}, top-p {settings.top_p:g}, "
         f"limit {settings.token_limit:,} tokens{grading}"
     )
+
+
+def some_of(names: Sequence[str], most: int) -> str:
+    listed = "; ".join(names[:most])
+    return f"{listed}; and {len(names) - most:,} more" if len(names) > most else listed
+
+
+def column_names(given: str | Sequence[str] | None) -> list[str]:
+    """A list, or a text such as `topic,level` or `[topic, level]`."""
+    names = [name.strip(" '\"") for name in given.strip("[]").split(",")] if isinstance(given, str) else given or ()
+    return [name for name in names if name]
 
 
 def is_maths(task: str) -> bool:

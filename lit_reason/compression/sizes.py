@@ -3,11 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from lit_reason.analysis.intervals import NORMAL_QUANTILE, WORST_CASE_TAIL
+from lit_reason.analysis.intervals import prompts_needed, room_needed
 from lit_reason.analysis.wording import counted
 
-# The verdict's own rule: n problems clear a margin m four times in five if n > _POWER * variance / m**2 + _UNSEEN / m.
-_POWER, _UNSEEN = (NORMAL_QUANTILE + 0.84) ** 2, -math.log(WORST_CASE_TAIL)
 # The variance of a problem's change in accuracy is unknown before training. We plan for one pair of replies in four
 # to disagree. Most of that is the luck of sampling, which more samples average out.
 _LASTING, _LUCK = 0.02, 0.23
@@ -27,8 +25,7 @@ class Size:
     @property
     def margin(self) -> float:
         """The narrowest that it shows four times in five, if accuracy is in truth unchanged."""
-        spread = 4 * self.problems * _POWER * _variance(self.samples)
-        return (_UNSEEN + math.sqrt(_UNSEEN**2 + spread)) / (2 * self.problems)
+        return room_needed(_variance(self.samples), self.problems)
 
     def within(self, replies: int) -> "Size":
         """Samples go first, as a new problem tells more than another sample."""
@@ -40,7 +37,7 @@ class Size:
 
 
 def problems_needed(margin: float, samples: int = 1) -> int:
-    return math.ceil(_POWER * _variance(samples) / margin**2 + _UNSEEN / margin) if margin > 1e-6 else _MOST_REPLIES
+    return math.ceil(prompts_needed(_variance(samples), margin)) if margin > 1e-6 else _MOST_REPLIES
 
 
 def judging_size(available: int, margin: float, samples: range) -> Size:

@@ -48,7 +48,7 @@ def _results(trained: Trained) -> list[str]:
     before, after = trained.before, trained.after
     if judged := trained.judged:
         where = "Measured on problems that had no part in training or in choosing this step"
-        text = comparison_text(judged, None, 0).replace(f"{judged.tuned.folder.parents[1]}/", "")
+        text = comparison_text(judged, None, 0, public=True).replace(f"{judged.tuned.folder.parents[1]}/", "")
         return [f"{where}: {describe_protocol(judged.tuned.settings)}.", _as_text(text)]
     if after is None:
         return ["No evaluation of this step was found, so nothing is claimed for its accuracy or its tokens."]
@@ -58,7 +58,9 @@ def _results(trained: Trained) -> list[str]:
     if before is None or not trained.step:
         return [*parts, _as_text(summary_text(after))]
     try:
-        text = comparison_text(compare(before, after, trained.config.get("margin", DEFAULT_MARGIN)), None, 0)
+        text = comparison_text(
+            compare(before, after, trained.config.get("margin", DEFAULT_MARGIN)), None, 0, public=True
+        )
     except UserError:  # the run was resumed with other validation problems
         text = summary_text(after)
     return [*parts, _as_text(text.replace(f"{after.folder.parents[1]}/", ""))]

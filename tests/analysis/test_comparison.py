@@ -39,8 +39,8 @@ def command(capsys):
         (RIGHT, 130, 3, "Worse: it spends 30% more tokens."),
         ([0] * 30 + [1] * 270, 60, 3, "Worse: accuracy fell by 10.0 points, which is beyond the margin of 2 points."),
         ([0] * 3 + [1] * 297, 60, 4, "would settle it, if the measured changes hold. It was judged on 300."),
-        ([0] * 7 + [1] * 293, 60, 4, "would settle it, if accuracy is really unchanged"),
-        ([0] * 7 + [1] * 293, 60, 4, "Inconclusive: 40% fewer tokens, but accuracy may be "),
+        ([n % 43 > 0 for n in range(300)], 60, 4, "would settle it, if accuracy is really unchanged"),
+        ([n % 43 > 0 for n in range(300)], 60, 4, "Inconclusive: 40% fewer tokens, but accuracy may be "),
     ],
 )
 def test_verdicts_and_exit_codes(store, rows, command, correct, tokens, code, said):
@@ -206,7 +206,7 @@ def test_a_few_copies_do_not_stop_a_saving_from_being_shown(store, rows, command
 def test_a_gain_on_repeated_problems_does_not_outweigh_a_loss_on_the_others(store, rows, command):
     asked = {"question": copies(20, 30) + [f"Other {n}" for n in range(200)]}
     base, tuned = rows([0] * 600 + [1] * 200, **asked), rows([1] * 600 + [0] * 30 + [1] * 170, 60, **asked)
-    assert command(store("base", base), store("tuned", tuned))[0] == 4
+    assert command(store("base", base), store("tuned", tuned))[0] == 3
 
 
 def share(percent):
@@ -335,28 +335,26 @@ def test_no_prompt_of_either_side_is_split_by_the_resampling(store, rows):
 def test_a_loss_on_one_set_is_not_hidden_by_a_gain_on_another(store, rows, command):
     base = {"easy": rows([0] * 100 + [1] * 200), "hard": rows([1] * 50, truncated=True)}
     tuned = {"easy": rows(RIGHT, 50), "hard": rows([0] * 25 + [1] * 25, 50)}
-    _, text = command(store("base", base), store("tuned", tuned))
-    assert "On hard alone, accuracy fell" in text
+    code, text = command(store("base", base), store("tuned", tuned))
+    assert (code, "accuracy fell by 50.0 points on one slice, set hard (50 problems)" in text) == (3, True)
     assert "The base side reached its limit of 1,000 tokens in 14% of samples" in text
 
 
 @pytest.mark.parametrize(
-    ("difficulty", "noted"),
+    ("difficulty", "harmed"),
     [
-        ([1] * 150 + [2] * 100 + [3] * 50, [("3", "-60.0")]),
-        (list(range(300)), [("240 to 299", "-50.0")]),
-        ([None] * 200 + [1] * 40 + [2] * 60, [("2", "-50.0")]),
-        ([2] * 100 + [1] * 200, []),
-        ([2] * 300, []),
-        ([None] * 300, []),
+        ([1] * 150 + [2] * 100 + [3] * 50, {"difficulty 3": -0.6}),
+        (list(range(300)), {"difficulty 240 to 299": -0.5}),
+        ([None] * 200 + [1] * 40 + [2] * 60, {"difficulty 2": -0.5}),
+        ([2] * 100 + [1] * 200, {"difficulty 1": -0.15}),
     ],
 )
-def test_a_loss_on_the_hardest_problems_is_not_hidden_by_a_gain_on_easy_ones(store, rows, command, difficulty, noted):
-    base = rows([0] * 100 + [1] * 200, difficulty=difficulty)
-    tuned = rows([1] * 270 + [0] * 30, 50, difficulty=difficulty)
-    _, text = command(store("base", base), store("tuned", tuned))
-    assert "Saving shown" in text
-    assert re.findall(r"hardest problems of sums \(difficulty (.+)\) alone, .* margin: (\S+) points", text) == noted
+def test_a_loss_at_one_difficulty_is_not_hidden_by_a_gain_at_another(store, rows, command, difficulty, harmed):
+    asked = {"difficulty": difficulty, "question": [f"Question {n:03}?" for n in range(300)]}
+    base, tuned = rows([0] * 100 + [1] * 200, **asked), rows([1] * 270 + [0] * 30, 50, **asked)
+    code, text = command(store("base", base), store("tuned", tuned), "--json")
+    worst = json.loads(text)["slices"][0]
+    assert (code, worst["state"], {worst["name"]: worst["accuracy_change"]["value"]}) == (3, "harmed", harmed)
 
 
 @pytest.mark.parametrize("problems", [1, 2, 6])

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from lit_reason.analysis.intervals import Bootstrap
-from lit_reason.analysis.verdict import Outcome, judge
+from lit_reason.analysis.verdict import Outcome, judge_pooled
 from scripts.simulate_intervals import World, coverage, shown, wrongly_shown
 
 
@@ -83,7 +83,7 @@ def test_what_is_not_there_is_shown_at_most_5_times_in_100(world):
 @pytest.mark.parametrize("world", [World(100, 4, loss=0), World(30, 1, skill=50, loss=0)], ids=["noisy", "flawless"])
 def test_the_number_of_problems_asked_for_is_enough_and_not_extravagant(world):
     random = np.random.default_rng(0)
-    verdicts = [judge(world.draw(random), 0.05) for _ in range(41)]
+    verdicts = [judge_pooled(world.draw(random), 0.05) for _ in range(41)]
     needed = int(np.median([each.problems_needed or world.problems for each in verdicts]))
     assert sum(each.outcome is Outcome.INCONCLUSIVE for each in verdicts) > 20
     assert shown(replace(world, problems=needed), 100) >= 0.8

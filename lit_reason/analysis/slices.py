@@ -1,0 +1,230 @@
+"""Parts of the problems, each tested for a loss that the pooled accuracy would hide."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from lit_reason.analysis.intervals import MIN_PROMPTS, Estimate, p_value_of_loss
+from lit_reason.analysis.pairing import Pairs
+from lit_reason.analysis.scores import by_problem, levels
+from lit_reason.analysis.text_slices import count_numbers, predicted_ranks, questions_by_word
+from lit_reason.analysis.wording import is_maths
+from lit_reason.errors import require
+from lit_reason.terminal import one_line
+
+FALSE_ALARMS = 0.05  # the most that any slice at all is called harmed, when none is
+Kind = Literal["set", "fixed", "word", "predicted"]
+# Each kind's part of the false alarms, so that a thousand words do not drown the user's own sets.
+_WEIGHTS: dict[Kind, float] = {"set": 0.3, "fixed": 0.25, "word": 0.15, "predicted": 0.3}
+_PREDICTED_SHARES = (0.2, 0.05)
+_FEWEST_PREDICTED = 50  # problems, for any share but the first
+_FEWEST_WITH_WORD = 10  # fewer could not show a loss among so many words
+_MOST_VALUES = 100  # of a column
+_MOST_NUMBERS = 20  # more distinct numbers are a measurement, and no categories
+_FEWEST_PER_VALUE = 3  # problems, on average
+_EXAMPLES = 3
+Members = Iterator[tuple[str, np.ndarray]]  # names, each with the indices of its problems
+
+
+@dataclass(frozen=True)
+class Slice:
+    name: str
+    kind: Kind
+    whole: Pairs
+    members: np.ndarray  # indices in `whole`
+    margin: float
+    p_value: float  # against a loss of at most the margin
+    harmed: bool = False
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        return self.whole[self.members]
+
+    @cached_property
+    def accuracy_change(self) -> Estimate:
+        return self.pairs.bootstrap().share_change(self.pairs.accuracy_change)
+
+    @cached_property
+    def state(self) -> Literal["harmed", "held", "unresolved"]:
+        """It has held by the rule of the pooled verdict."""
+        if self.harmed:
+            return "harmed"
+        if not self.accuracy_change.low > -self.margin:
+            return "unresolved"
+        lowest = self.pairs.bootstrap().worst_share_change(self.pairs.worst_accuracy_change)
+        return "held" if lowest > -self.margin else "unresolved"
+
+    @property
+    def examples(self) -> list[str]:
+        """The questions that lost most."""
+        change = self.pairs.accuracy_change
+        worst = np.argsort(change, kind="stable")[:_EXAMPLES]
+        return [self.pairs.base.rows[index, 0].question for index in worst if change[index] < 0]
+
+
+def find_slices(pairs: Pairs, margin: float, named: Collection[str] = (), others: Sequence[Pairs] = ()) -> list[Slice]:
+    """The harmed ones come first. `named` are columns, and `others` are test sets that are not among `pairs`."""
+    named = {*named, *pairs.base.evaluation.checks.slices, *pairs.tuned.evaluation.checks.slices}
+    stored = {name for own in _columns(pairs) for name in own}
+    for name in sorted(named - stored):
+        require(
+            name in (*pairs.base.evaluation.checks.slices, *pairs.tuned.evaluation.checks.slices),
+            f"the evaluations hold no column {name!r} (they hold: {one_line(', '.join(sorted(stored)), 200) or 'none'}"
+            "): correct --slices, or evaluate again with it",
+        )
+    pairs = _scored(pairs)
+    found = _slices(pairs, margin, "set", _sets(pairs))
+    if len(pairs):
+        shapes = list(_by_shape(pairs))
+        found += _slices(pairs, margin, "fixed", iter([*_by_gold(pairs), *_by_column(pairs, named), *shapes]))
+        found += _by_text(pairs, margin, [members for _, members in shapes])
+    # One set of problems is one test, whatever names it has.
+    distinct: dict[bytes, Slice] = {}
+    for each in found:
+        if len(each.members) < len(pairs):
+            distinct.setdefault(each.members.tobytes(), each)
+    found = [*distinct.values(), *_by_base(pairs, margin)]
+    for other in map(_scored, others):
+        found += _slices(other, margin, "set", _sets(other))
+    return _worth_showing(_with_holm(found))
+
+
+def has_other_samples(pairs: Pairs) -> bool:
+    """Whether the base can be measured on other samples than those that it is compared on."""
+    return pairs.base.samples > 1 and pairs.base.evaluation.settings.temperature > 0
+
+
+def _scored(pairs: Pairs) -> Pairs:
+    return pairs[~np.isnan(pairs.accuracy_change)]
+
+
+def _slices(pairs: Pairs, margin: float, kind: Kind, named: Members) -> list[Slice]:
+    changes, blocks = pairs.accuracy_change, pairs.blocks()
+    return [
+        Slice(name, kind, pairs, members, margin, p_value_of_loss(changes[members], blocks[members], margin))
+        for name, members in named
+        if len(members)
+    ]
+
+
+def _with_holm(found: list[Slice]) -> list[Slice]:
+    """Holm's correction, with weights. A slice that is too small to test takes no part of the false alarms."""
+    tested = [each for each in found if len(each.members) >= MIN_PROMPTS]
+    counts = Counter(each.kind for each in tested)
+    weights = {kind: _WEIGHTS[kind] / count for kind, count in counts.items()}
+    remaining, harmed = sum(_WEIGHTS[kind] for kind in counts), set()
+    for each in sorted(tested, key=lambda each: each.p_value / weights[each.kind]):
+        if each.p_value > FALSE_ALARMS * weights[each.kind] / remaining:
+            break
+        harmed.add(id(each))
+        remaining -= weights[each.kind]
+    return [replace(each, harmed=id(each) in harmed) for each in found]
+
+
+def _worth_showing(found: list[Slice]) -> list[Slice]:
+    """The worst of many words always looks bad, so a word is shown only if it is harmed, and then only one."""
+    harmed = sorted((each for each in found if each.harmed), key=lambda each: each.p_value)
+    word = next((each for each in harmed if each.kind == "word"), None)
+    # A slice that a column names tells the user more than one that was found.
+    harmed.sort(key=lambda each: each.kind in ("word", "predicted"))
+    return [each for each in (*harmed, *(f for f in found if not f.harmed)) if each.kind != "word" or each is word]
+
+
+def _sets(pairs: Pairs) -> Members:
+    for name in dict.fromkeys(pairs.base.set_name):
+        yield f"set {name}", np.flatnonzero(pairs.base.set_name == name)
+
+
+def _by_gold(pairs: Pairs) -> Members:
+    """Classes and stated difficulties. Each set has its own."""
+    sets = dict(_sets(pairs))
+    sums = is_maths(pairs.base.evaluation.settings.task)
+    for name, members in sets.items():
+        where = f" in {name}" if len(sets) > 1 else ""
+        golds = [row.gold.strip() or None for row in pairs.base.rows[members, 0]]
+        for gold, own in _categories(golds, _MOST_NUMBERS if sums else _MOST_VALUES):
+            yield f"gold = {gold}{where}", members[own]
+        for level, own in levels(pairs.base.difficulty[members]).items():
+            yield f"difficulty {level}{where}", members[own]
+
+
+def _columns(pairs: Pairs) -> list[dict[str, str | float]]:
+    """An older evaluation has none, so the other side's serve."""
+    return [tuned.columns | base.columns for base, tuned in zip(pairs.base.facts, pairs.tuned.facts, strict=True)]
+
+
+def _by_column(pairs: Pairs, named: Collection[str]) -> Members:
+    rows = _columns(pairs)
+    for name in sorted({name for row in rows for name in row}, key=lambda name: (name not in named, name)):
+        cells = [row.get(name) for row in rows]
+        numbers = _as_numbers(cells)
+        if name in named and numbers is not None and len(set(cells)) > _MOST_NUMBERS:
+            yield from ((f"{name} {level}", np.flatnonzero(own)) for level, own in levels(numbers).items())
+        else:
+            most = _MOST_VALUES if numbers is None else _MOST_NUMBERS
+            yield from ((f"{name} = {value}", own) for value, own in _categories(cells, most, name in named))
+
+
+def _as_numbers(cells: Sequence[str | float | None]) -> np.ndarray | None:
+    with suppress(ValueError):
+        return np.array([np.nan if cell is None else float(cell) for cell in cells])
+    return None
+
+
+def _categories(cells: Sequence[str | float | None], most: int, named: bool = False) -> Members:
+    """Each value's problems, if there are few values. Of a column that the user named, the commonest values'."""
+    texts = np.array([f"{cell:.12g}" if isinstance(cell, float) else cell for cell in cells], dtype=object)
+    counts = Counter(text for text in texts if text is not None)
+    if named or len(counts) <= min(most, counts.total() / _FEWEST_PER_VALUE):
+        for value, _ in counts.most_common(_MOST_VALUES):
+            yield one_line(value, 60), np.flatnonzero(texts == value)
+
+
+def _by_shape(pairs: Pairs) -> Members:
+    rows = pairs.base.rows[:, 0]
+    lengths = np.array([len(row.context) + len(row.question) for row in rows], dtype=float)
+    for level, own in levels(lengths, parts=4, most=4).items():
+        yield f"questions of {level} characters", np.flatnonzero(own)
+    numbers = np.array([count_numbers(row.question) for row in rows], dtype=float)
+    for level, own in levels(numbers, parts=10, most=4).items():
+        yield f"questions with {level} {'number' if level == '1' else 'numbers'}", np.flatnonzero(own)
+
+
+def _by_text(pairs: Pairs, margin: float, shapes: list[np.ndarray]) -> list[Slice]:
+    """A single word can mark a slice, and so can many words of which none stands out."""
+    rows = pairs.base.rows[:, 0].tolist()
+    if not (words := questions_by_word(rows)):
+        return []
+    ranks = predicted_ranks(rows, shapes, list(words.values()), pairs.accuracy_change, pairs.blocks())
+    widest, *narrower = _PREDICTED_SHARES
+    shares = [widest, *(share for share in narrower if share * len(rows) >= _FEWEST_PREDICTED)]
+    predicted = (
+        (f"the {share:.0%} of questions whose text predicts the worst change", np.flatnonzero(ranks < share))
+        for share in shares
+    )
+    single = ((f"questions with {word!r}", own) for word, own in words.items() if len(own) >= _FEWEST_WITH_WORD)
+    return [*_slices(pairs, margin, "predicted", predicted), *_slices(pairs, margin, "word", single)]
+
+
+def _by_base(pairs: Pairs, margin: float) -> list[Slice]:
+    """Half of the base's samples sort the problems and the rest are compared, or luck would look like a loss."""
+    if not (len(pairs) and has_other_samples(pairs)):
+        return []
+    sorting, rest = np.split(pairs.base.rows, [pairs.base.samples // 2], axis=1)
+    compared = Pairs(pairs.base.with_rows(rest), pairs.tuned)
+    known = ~np.isnan(compared.accuracy_change)
+    solved = by_problem(sorting[known], lambda row: row.correct, scored=True)
+    tokens = by_problem(sorting[known], lambda row: row.segment_tokens).round()
+    parts = {
+        "problems that the base finds easy": solved >= 0.75,
+        "problems that the base finds middling": (solved > 0.25) & (solved < 0.75),
+        "problems that the base finds hard": solved <= 0.25,
+    }
+    parts |= {f"problems that take the base {level} tokens": own for level, own in levels(tokens, 4, 4).items()}
+    members = ((name, np.flatnonzero(own)) for name, own in parts.items() if not own.all())
+    return _slices(compared[known], margin, "fixed", members)

@@ -1,0 +1,80 @@
+"""Slices that no column names, found from the questions' text."""
+
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from lit_reason.records import EvalSample
+
+# Chinese and Japanese have no spaces, so each of their characters is a word. Symbols are words too.
+_WORD = re.compile(r"[^\W\d_\u2e80-\U0003ffff]+|[^\s\d]")
+_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+_LONGEST_TEXT = 4000  # characters that are read of a question, and of the end of its context
+_RAREST_WORD = 3  # questions
+_MOST_WORDS = 3000
+_MOST_PREDICTORS = 1000
+_FOLDS = 10
+_RIDGE = 100.0
+_SHAPE_SCALE = 1.5  # a length or a count of numbers says more of a problem than most words do
+
+
+def count_numbers(question: str) -> int:
+    return len(_NUMBER.findall(question))
+
+
+def questions_by_word(rows: Sequence[EvalSample]) -> dict[str, np.ndarray]:
+    """The indices of the problems that have each word, the commonest word first. No outcome has a say in it."""
+    found = defaultdict(list)
+    for index, row in enumerate(rows):
+        text = f"{row.context[-_LONGEST_TEXT:]} {row.question[:_LONGEST_TEXT]}"
+        for word in set(_WORD.findall(text.casefold())):
+            found[word].append(index)
+    useful = [word for word, own in found.items() if _RAREST_WORD <= len(own) <= len(rows) - _RAREST_WORD]
+    useful.sort(key=lambda word: (-len(found[word]), word))
+    return {word: np.array(found[word]) for word in useful[:_MOST_WORDS]}
+
+
+def predicted_ranks(
+    rows: Sequence[EvalSample],
+    shapes: Sequence[np.ndarray],
+    words: Sequence[np.ndarray],
+    changes: np.ndarray,
+    blocks: np.ndarray,
+) -> np.ndarray:
+    """For each problem, the share of problems that are predicted to lose more. It is 1 where there is no prediction.
+
+    Each shape and word lists the problems that have it. A ridge regression on the earlier folds predicts the next one,
+    so no problem's own change, nor any later one, decides its rank. Plain cross-validation would raise false alarms.
+    """
+    features = [*shapes, *words][:_MOST_PREDICTORS]
+    design = np.zeros((len(rows), len(features)), np.float32)
+    for column, members in enumerate(features):
+        design[members, column] = _SHAPE_SCALE if column < len(shapes) else 1
+    design -= design.mean(axis=0)
+    folds = _folds(rows, blocks)
+    ranks = np.ones(len(rows))
+    gram = _RIDGE * np.eye(design.shape[1], dtype=np.float32)
+    for fold in range(1, _FOLDS):
+        latest = design[folds == fold - 1]
+        gram += latest.T @ latest
+        if not (seen := folds < fold).any():
+            continue
+        deviations = np.where(seen, changes - changes[seen].mean(), 0).astype(np.float32)
+        predicted = design @ np.linalg.solve(gram, deviations @ design)
+        # Only unseen problems set the scale, as the predictions for the others are fitted to their noise.
+        unseen = np.sort(predicted[~seen])
+        own = predicted[folds == fold]
+        ties = np.searchsorted(unseen, own, "left") + np.searchsorted(unseen, own, "right")
+        ranks[folds == fold] = ties / 2 / max(len(unseen), 1)
+    return ranks
+
+
+def _folds(rows: Sequence[EvalSample], blocks: np.ndarray) -> np.ndarray:
+    """A block stays whole, and the order of the file does not matter."""
+    hashes = [zlib.crc32((row.context + row.question).encode(errors="replace")) for row in rows]
+    lowest = np.full(blocks.max() + 1, 2**32)
+    np.minimum.at(lowest, blocks, hashes)
+    return lowest[blocks] % _FOLDS
