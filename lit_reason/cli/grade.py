@@ -20,13 +20,16 @@ from lit_reason.errors import UserError, require
 from lit_reason.grading.grader import Grader
 from lit_reason.grading.thinking import ThinkingMarks
 from lit_reason.storage.files import replacing
-from lit_reason.tasks import Completion, Task
+from lit_reason.storage.ownership import require_own
+from lit_reason.tasks import Completion, JsonTask, Task
 from lit_reason.tasks.choosing import TaskSettings, make_task
 from lit_reason.tasks.packing import Piece
+from lit_reason.tasks.tool_calls import with_json_calls
 from lit_reason.terminal import one_line
 
 _BATCH_ROWS = 256
 _LINES_SHOWN = 10
+_STREAM_FOLDERS = (Path("/dev"), Path("/dev/fd"))  # /dev/stdout may lead to a file that the shell has opened
 _MARKS = ThinkingMarks.of(None)
 
 
@@ -52,7 +55,7 @@ def grade(
 
     Args:
         file: A table with the columns `gold` and `response`. Any `question` is used. FILE:SHEET picks a sheet.
-        output: A JSON Lines file for the rows, in order, with `answer` and `correct` added.
+        output: A new JSON Lines file for the rows, in order, with `answer` and `correct` added.
         task: math, number, choice, label, exact, json, code, judge, or the module.name of a reward function or a Task.
         pass_score: The score from which a response counts as correct. --task.pass_score is the same.
         url: For judge: its server. --task.url is the same.
@@ -99,12 +102,16 @@ def grade(
                 row = {name: value for name, value in saved.row.items() if name not in added} | added
                 sink.write(f"{json_text(row)}\n".encode())
             bar.update(len(batch))
+        if not counts["rows"]:  # the task may know why
+            scorer.check([saved.problem for saved in read_responses(source, part, named, scorer.golds, encoding)])
     _print_summary(counts, no_gold, scorer, lenient)
     print(one_line(f"Columns: {', '.join(f'the {role} is in {name!r}' for role, name in columns.items())}."))
 
 
 def _read(task: Task, saved: SavedResponse, lenient: bool) -> Piece:
     text = _MARKS.standardised(saved.response)
+    if isinstance(task, JsonTask):
+        text = with_json_calls(text, saved.problem.tools)
     questions = [saved.problem.question] * saved.prompt_size
     pieces, _ = task.read(text, saved.prompt_size, stopped=saved.stopped, lenient=lenient, questions=questions)
     return pieces[saved.position]
@@ -141,7 +148,9 @@ def _replacing(output: str | None, source: Path) -> Iterator[BinaryIO]:
     require(not other_table, f"--output is written as JSON Lines: name it {path.with_suffix('.jsonl')}")
     try:
         require(not (path.exists() and path.samefile(source)), f"--output is the input file, {path}: choose another")
-        is_stream = path.exists() and (path.is_symlink() or not path.is_file())  # such as /dev/stdout
+        is_stream = path.exists() and (path.parent in _STREAM_FOLDERS or not path.is_file())
+        if not is_stream:
+            require_own(path)
         with path.open("wb") if is_stream else replacing(path) as sink:
             yield sink
     except OSError as error:

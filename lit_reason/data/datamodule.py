@@ -27,7 +27,6 @@ log = logging.getLogger(__name__)
 
 _CURE = "to a benchmark, a Hub id or a file"
 _HARMLESS_OVERLAP = 0.05  # the share of a validation set
-_EVAL_ROLLOUTS_PER_RANK = 256  # sampled between two saves of an evaluation
 
 
 @dataclass
@@ -111,7 +110,7 @@ class ProblemDataModule(LightningDataModule):
         predict: str | None = None,
         owner_column: str | None = None,
         encoding: str | None = None,
-        holdout_by: HoldoutRule = "content",
+        holdout_by: HoldoutRule = "cluster",
         group_column: str | None = None,
         slices: list[str] | None = None,
     ) -> None:
@@ -119,6 +118,7 @@ class ProblemDataModule(LightningDataModule):
         require(isinstance(protocol, EvalProtocol | None), "give the data by name, as in ProblemDataModule(train=rows)")
         require(problems_per_prompt >= 1, "--data.problems_per_prompt must be 1 or more")
         require(prompts_per_step >= 1, "--data.prompts_per_step must be 1 or more")
+        require(holdout_by == "cluster" or not group_column, "--data.group_column needs --data.holdout_by=cluster")
         self.protocol, self.seed, self.train, self.val, self.test = protocol or EvalProtocol(), seed, train, val, test
         self.problems_per_prompt, self.prompts_per_step = problems_per_prompt, prompts_per_step
         self.question_column, self.answer_column = question_column, answer_column
@@ -196,7 +196,7 @@ class ProblemDataModule(LightningDataModule):
         self.doubts = []
         self.train_sets, held = holdout.split(self._whole) if holdout else (self._whole, {})
         for name in (name for name, problems in held.items() if not problems):
-            log.warning(f"{name} has too few problems to hold any out: set --data.val to validate.")
+            log.warning(f"{name} has too few problems, related ones aside, to hold any out: set --data.val to validate.")
         held = {HOLDOUT if len(held) == 1 else name: problems for name, problems in held.items()}
         for found in self._wanted:
             for name, problems in [found] if found else held.items():
@@ -263,9 +263,14 @@ class ProblemDataModule(LightningDataModule):
                 log.info(f"{name} states no difficulty, so prompts are balanced by the length of their questions.")
             parts.append(TrainingPrompts(problems, size, derive_seed(self.seed, len(parts)) if parts else self.seed))
         self._mixture = Mixture(parts, [source.weight for source in _listed(self.train)])
-        evaluated = [problem for problems in self.eval_sets.values() for problem in problems]
-        related = iter(are_related(evaluated, self.train_problems))
-        for name, problems in self.eval_sets.items():
+        self._warn_of_overlap()
+
+    def _warn_of_overlap(self) -> None:
+        by_cluster = self.holdout and self.holdout.by == "cluster"
+        parted = {own[0].source for own in self.train_sets.values()} if by_cluster else set()
+        sets = {name: own for name, own in self.eval_sets.items() if own[0].source not in parted}
+        related = iter(are_related([problem for own in sets.values() for problem in own], self.train_problems))
+        for name, problems in sets.items():
             if overlap := sum(itertools.islice(related, len(problems))):
                 warning = (
                     f"{overlap} of the {len(problems)} validation problems in {name} overlap the training problems "
@@ -289,12 +294,11 @@ class ProblemDataModule(LightningDataModule):
         return _Batches(lambda: (StepPrompts(n, self.prompts(n)) for n in itertools.count(trainer.global_step)))
 
     def val_dataloader(self) -> _Batches:
-        assert self.trainer is not None
+        """One batch with every prompt, as an evaluation streams its rollouts."""
         prompts: list[EvalPrompt] = []
         for name, problems in self.eval_sets.items():
             prompts += evaluation_prompts(name, problems, self.protocol.problems_per_prompt, self.seed)
-        size = self.trainer.world_size * max(_EVAL_ROLLOUTS_PER_RANK // self.protocol.samples, 1)
-        return _CountedBatches(lambda: (prompts[start : start + size] for start in range(0, len(prompts), size)))
+        return _CountedBatches(lambda: iter([prompts] if prompts else []))
 
     def test_dataloader(self) -> _Batches:
         return self.val_dataloader()

@@ -24,7 +24,7 @@ def chat(*texts):
 
 
 def set_up(rows, **flags):
-    data = ProblemDataModule(train=rows, holdout_by="cluster", **flags)
+    data = ProblemDataModule(train=rows, **flags)
     data.setup("fit")
     return data
 

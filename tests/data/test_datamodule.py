@@ -77,10 +77,11 @@ def test_a_holdout_that_the_checkpoint_was_trained_on_is_named(train, caplog):
     assert "may have been trained on these" in caplog.text
 
 
-def test_another_file_is_named_only_if_it_holds_out_what_may_have_been_trained_on(caplog):
-    first = set_up(train=numbered(range(4000)))
-    for count, warned in ((4000, False), (1000, True)):
-        set_up(train=Source(numbered(range(count)), name="renamed")).keep_split(copy.deepcopy(first.holdout))
+@pytest.mark.parametrize(("by", "other"), [("content", range(1000)), ("cluster", range(5000, 5100))])
+def test_another_file_is_named_only_if_it_holds_out_what_may_have_been_trained_on(by, other, caplog):
+    first = set_up(train=numbered(range(4000)), holdout_by=by)
+    for numbers, warned in ((range(4000), False), (other, True)):
+        set_up(train=Source(numbered(numbers), name="renamed")).keep_split(copy.deepcopy(first.holdout))
         assert ("may have been trained on these" in caplog.text) == warned
 
 

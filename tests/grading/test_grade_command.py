@@ -22,9 +22,10 @@ def write(path, rows):
 
 
 def graded(source, *flags):
-    output = f"{source}.graded/out.jsonl"
+    output = Path(f"{source}.graded/out.jsonl")
+    output.unlink(missing_ok=True)
     main(["grade", str(source), f"--output={output}", *flags])
-    with open(output) as lines:  # noqa: PTH123
+    with output.open() as lines:
         return [json.loads(line) for line in lines]
 
 
@@ -144,3 +145,13 @@ def test_bad_input_is_named_and_loses_nothing(tmp_path, capsys, rows, output, me
 def test_it_imports_no_torch(tmp_path):
     script = "import sys; from lit_reason.cli import main; main(); assert not {'torch', 'sympy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script, "grade", write(tmp_path / "in.jsonl", ROWS)], check=True)
+
+
+@pytest.mark.parametrize("name", ["notes.jsonl", "link.jsonl"])
+def test_the_output_replaces_nothing(tmp_path, capsys, name):
+    (tmp_path / "notes.jsonl").write_text("mine")
+    (tmp_path / "link.jsonl").symlink_to("notes.jsonl")
+    with pytest.raises(SystemExit):
+        main(["grade", write(tmp_path / "in.jsonl", ROWS), f"--output={tmp_path / name}"])
+    assert "never overwritten" in capsys.readouterr().err
+    assert (tmp_path / "notes.jsonl").read_text() == "mine"
