@@ -40,6 +40,10 @@ def is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
+def is_total(text: str) -> bool:
+    return text.casefold().rstrip(":") in ("total", "totals", "grand total", "subtotal", "sum", "average")
+
+
 def stored(cell: Any) -> Any:
     return cell.value if isinstance(cell, StandIn) else cell
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from lit_reason.data.cells import is_blank, stored
+from lit_reason.data.cells import is_blank, is_total, stored, text_of
 from lit_reason.data.names import column_key
 from lit_reason.data.rows import SAMPLE_ROWS, Row, Skipped, Table
 from lit_reason.errors import UserError, require
@@ -33,15 +33,17 @@ class Column:
 
 
 class JoinedColumn(Column):
-    """Several columns as one text, each after its name. An empty one is left out."""
+    """Several columns as one text, each after its name as the user typed it. An empty one is left out."""
 
-    def __init__(self, parts: list[Column]) -> None:
-        super().__init__((",".join(part.name for part in parts),))
+    def __init__(self, parts: dict[str, Column]) -> None:
+        super().__init__((",".join(parts),))
         self.parts = parts
 
     def __call__(self, row: Row) -> str:
-        cells = ((part.name, value) for part in self.parts if not is_blank(value := part(row)) and value == value)
-        return "\n".join(f"{name}: {_written(value)}" for name, value in cells)
+        cells = {name: text for name, part in self.parts.items() if (text := _written(part(row)))}
+        if len(cells) == 1 and is_total(*cells.values()):
+            return ""
+        return "\n".join(f"{name}: {text}" for name, text in cells.items())
 
 
 class Columns:
@@ -68,8 +70,8 @@ class Columns:
                 paths.update(dict.fromkeys((name, inner) for inner in value if isinstance(inner, str)))
         self.all = list(map(Column, paths))
         self.chosen = {role: column for role, name in named.items() if name and (column := self._named(name))}
-        parts = [self._named(name.strip()) for name in (named.get("question") or "").split(",")]
-        if "question" not in self.chosen and all(parts):
+        parts = {name: self._named(name) for name in map(str.strip, (named.get("question") or "").split(","))}
+        if "question" not in self.chosen and all(parts.values()):
             self.chosen["question"] = JoinedColumn(parts)
         self.absent = {role: name for role, name in named.items() if name and role not in self.chosen}
         self.used = dict(self.chosen)  # by role
@@ -83,7 +85,8 @@ class Columns:
     def unused(self) -> list[Column]:
         """The column that groups the rows may be a part of the problem too, as a passage is."""
         used = [column for role, column in self.used.items() if role != "group"]
-        taken = {part.path for column in used for part in getattr(column, "parts", [column])}
+        used += [part for column in used if isinstance(column, JoinedColumn) for part in column.parts.values()]
+        taken = {column.path for column in used}
         return [column for column in self.all if column.path not in taken]
 
     def find(self, role: str, ranks: Sequence[frozenset[str]]) -> Column:
@@ -146,9 +149,9 @@ def listed(columns: Sequence[Column]) -> str:
 
 
 def _written(value: Any) -> str:
-    if isinstance(value, str):
-        return value.strip()
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else _flat(value)
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return text_of(value) if value is None or isinstance(value, float) else str(value).strip()
 
 
 def _flat(value: Any) -> str:

@@ -196,7 +196,9 @@ class ProblemDataModule(LightningDataModule):
         self.doubts = []
         self.train_sets, held = holdout.split(self._whole) if holdout else (self._whole, {})
         for name in (name for name, problems in held.items() if not problems):
-            log.warning(f"{name} has too few problems, related ones aside, to hold any out: set --data.val to validate.")
+            log.warning(
+                f"{name} has too few problems, related ones aside, to hold any out: set --data.val to validate."
+            )
         held = {HOLDOUT if len(held) == 1 else name: problems for name, problems in held.items()}
         for found in self._wanted:
             for name, problems in [found] if found else held.items():

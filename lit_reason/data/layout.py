@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from lit_reason.data import choices, names
-from lit_reason.data.cells import Unusable, difficulty_of, gold_of, id_of, stored, text_of, unpack, whole_text
+from lit_reason.data.cells import Unusable, difficulty_of, gold_of, id_of, is_total, stored, text_of, unpack, whole_text
 from lit_reason.data.chats import (
     answer_of,
     asking,
@@ -21,8 +21,6 @@ from lit_reason.data.json_text import json_text
 from lit_reason.data.rows import Row, Skipped
 from lit_reason.errors import UserError
 from lit_reason.records import MAY_LACK_GOLD, Golds, Message, Problem
-
-_TOTALS = ("total", "totals", "grand total", "subtotal", "sum", "average")
 
 
 class Layout:
@@ -110,7 +108,7 @@ class Layout:
         if (lead_in := text_of(self.lead_in(row))) and lead_in not in question:
             # An instruction with no input stands alone, and a passage does not.
             question = f"{lead_in}\n{question}".strip() if question or self.lead_in.key == "instruction" else ""
-        if not self._saved and question.casefold().rstrip(":") in ("", *_TOTALS):
+        if not self._saved and (not question or is_total(question)):
             raise Unusable("a spreadsheet's row of totals" if question else "no question")
         options: list[str] = []
         with suppress(*self._forgiven):

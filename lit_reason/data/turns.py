@@ -9,7 +9,7 @@ from typing import Any
 from lit_reason.records import Message
 
 SHAREGPT_KEYS = {"from": "role", "value": "content"}
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
+_ROLES = {"human": "user", "developer": "system"} | dict.fromkeys(("gpt", "model", "ai", "bot"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "tool_response", "function", "function_call_output"), "tool")
 _CALLS = ("function_call", "tool_call")  # as a role, or as the type of an item or a part
 _PARTS = dict.fromkeys(("text", "input_text", "output_text"), "content")

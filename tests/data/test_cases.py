@@ -204,10 +204,10 @@ def test_inspect_counts_the_rows_that_no_reply_can_pass(capsys):
 
 def test_a_question_of_several_columns(tmp_path):
     path = tmp_path / "tickets.csv"
-    path.write_text("Tickets\nSubject,Body,Team\nRefund,I paid twice.,billing\n,It crashes.,bugs\n,,bugs\n")
+    path.write_text("Tickets\nSubject,Body,Team\nRefund,I paid twice.,billing\n,It crashes.,bugs\n,,bugs\nTotal,,3\n")
     found = read_problems(path, golds="whole", question_column="subject, body", answer_column="team")
-    assert pairs(found) == [("Subject: Refund\nBody: I paid twice.", "billing"), ("Body: It crashes.", "bugs")]
-    assert [row.reason for row in found.skipped] == ["no question"]
+    assert pairs(found) == [("subject: Refund\nbody: I paid twice.", "billing"), ("body: It crashes.", "bugs")]
+    assert [row.reason for row in found.skipped] == ["no question"] * 2
     assert next(iter(QuestionTable(path, "subject,body"))).question == found.problems[0].question
     with pytest.raises(UserError, match=r"no column 'subject,text' .* several with commas"):
         read_problems(path, question_column="subject,text")

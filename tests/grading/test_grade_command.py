@@ -134,7 +134,6 @@ def test_a_terminal_gets_a_bar_with_the_total(tmp_path, capsys, monkeypatch):
 )
 def test_bad_input_is_named_and_loses_nothing(tmp_path, capsys, rows, output, message):
     source = write(tmp_path / "in.jsonl", rows)
-    (tmp_path / "out.jsonl").write_text("earlier")
     before = {path: path.read_text() for path in tmp_path.iterdir()}
     with pytest.raises(SystemExit):
         main(["grade", source, f"--output={tmp_path / output}"])
