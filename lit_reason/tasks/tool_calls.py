@@ -71,7 +71,7 @@ def _named_first(said: str, tools: Sequence[Json]) -> tuple[str, list[Json]]:
         body = body.partition("</function>")[0]
         if "<parameter=" in body or body.strip() == ">":
             schemas = (functions_of(tools).get(name, {}).get("parameters") or {}).get("properties") or {}
-            arguments = {key: _typed(value, schemas.get(key)) for key, value in _PARAMETER.findall(body)}
+            arguments: Any = {key: _typed(value, schemas.get(key)) for key, value in _PARAMETER.findall(body)}
         else:
             arguments = next(iter(json_values(body)), body)
         calls.append({"name": name, "arguments": arguments})
