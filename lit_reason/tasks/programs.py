@@ -12,6 +12,7 @@ _DEFINES = re.compile(
 )
 _READS = re.compile(r"\binput\(\)|\bstdin\b|\bopen\(0\)")  # an example asks for its input with a prompt
 _WRITES = re.compile(r"\bprint\(|\bstdout\b")
+_MOST_PARTS = 16  # or a model that repeats itself would make the time grow with the square of its blocks
 
 
 def program_in(reply: str) -> str | None:
@@ -25,7 +26,7 @@ def program_in(reply: str) -> str | None:
     for code in (block.code for block in found if block.code in python or not block.language):
         is_quotation = any(_quotes(code, earlier) for earlier in kept)
         if (_is_whole(code) or _defined(code)) and not is_quotation:
-            kept = [*(earlier for earlier in kept if _outlives(earlier, code)), code]
+            kept = [*(earlier for earlier in kept[-_MOST_PARTS:] if _outlives(earlier, code)), code]
     return "\n\n".join(kept or python[-1:] or [block.code for block in found[-1:]]) or None
 
 
