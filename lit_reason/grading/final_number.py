@@ -9,6 +9,9 @@ from lit_reason.grading.normalise import MAX_ANSWER_CHARACTERS
 from lit_reason.grading.numerals import NUMBER_WORDS, read_number
 from lit_reason.grading.spelling import DOLLAR, TEXT, respell
 
+_LONG_REPLY = 2000  # characters
+_FINISHED = re.compile(r"(?:[.!?。$*]|\\[)\]])[\"')]?\Z")
+_OPTION = re.compile(r"\(?[A-J]\)?\.?")
 _BOLD = re.compile(r"(?<![\w)])\*\*(?=\S)([^*]+)\*\*")
 # These patterns read respelled text.
 _GROUP = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
@@ -58,10 +61,14 @@ def final_number(reply: str, question: str) -> str | None:
     for claim in claims(reply):
         if claim.boxed:
             return _boxed(claim.text)
+        if _OPTION.fullmatch(claim.text):
+            return None
         values = _values(claim.text)
         if values and _OPENS_WITH.fullmatch(values[0].before) and not (values[1:] and values[0].phrase in given):
             return _unless_hedged(values[0], values)
-    for sentences in readings(reply):
+    # Long working that breaks off in mid-sentence has not arrived at the numbers that it passed.
+    broken_off = len(reply) > _LONG_REPLY and not _FINISHED.search(reply[-8:])
+    for sentences in readings(reply.rpartition("\n")[2] if broken_off else reply):
         if found := _conclusion(sentences, given):
             return _unless_hedged(*found)
     return None

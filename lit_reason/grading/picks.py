@@ -31,12 +31,16 @@ _CHOSEN_BEFORE = re.compile(
 _CHOSEN_AFTER = re.compile(r"(?i)(?:[ :-]+this)? (?:is|seems|fits) (?:the )?(?:correct|right|best|answer|most)\b")
 _OPENS = re.compile(r"(?i)\W*(?:option|choice)?\W*")
 _GOES_ON = re.compile(r" (?!because|since)\w")
+# A bare letter may be a word or a variable, as in "A box", "vitamin C" and "x + C", so its neighbours decide.
+_BEFORE_LETTER = (
+    r"(?<![\w\\'’.-])(?<![\w+] )(?<!frac\{)(?<!\}\{)|(?<=[^\x00-\x7f])"
+    r"|(?i:\b(?:option|choice|answer|is|ist|est?|it['’]s|be|or|and|not|but|so|\w+ly|maybe|perhaps|pick|choose|with) )"
+)
+_NOT_AFTER_LETTER = r"[A-Za-z\d'’^_=-]| [=+<>]| (?!(?:is|or|and|because|since|as|seems|fits)\b)[a-z]"
 _LETTER = (
     r"(?<![\w\\])\((?P<bracketed>[A-Za-z])\)"
-    r"|(?:(?<![\w\\'’.-])(?<!\w )|(?<=[^\x00-\x7f])|(?i:\b(?:option|choice|is|be|or|and|not|but|\w+ly"
-    r"|maybe|perhaps|pick|choose|with|so|answer|ist|est?|it['’]s)) )(?P<capital>[A-Z])"
-    r"(?![A-Za-z\d'’^_=-]| [=+<>]| (?!(?:is|or|and|because|since|as|seems|fits)\b)[a-z])"
-    r"|(?:^|(?<=: )|(?<=is )|(?<=\{))(?P<small>[a-z])(?=\)|\}|\.?$)"
+    rf"|(?:{_BEFORE_LETTER})(?P<capital>[A-Z])(?!{_NOT_AFTER_LETTER})"
+    r"|(?:^|(?<=: )|(?<=is )|(?<=oxed\{|text\{))(?P<small>[a-z])(?=\)|\}|\.?$)"
 )
 _USUAL_LETTERS = "ABCDEFGHJ"  # where the question lists no options
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W_])")
@@ -84,6 +88,8 @@ def picked_letters(reply: str, options: Mapping[str, str]) -> list[str] | None:
         lead = found.string[found.start() : found.start(group)]
         return lead + " or ".join(_mark(ascii_uppercase.index(letter)) for letter in letters)
 
+    if not options:
+        reply = reply.replace("\nA: ", "\nAnswer: ")
     picks = _picks(re.sub(pattern, mark, re.sub(rf"{_MARK}|\*\*", "", reply)))
     return None if picks is None else [ascii_uppercase[index] for index in picks]
 

@@ -78,6 +78,8 @@ class ExactTask(Task):
         return marked_answer(reply) or reply
 
     def score(self, answer: str, problem: Problem) -> float:
+        if problem.gold in ("true", "false"):  # a boolean, which Python writes with a capital
+            answer = answer.lower()
         return float(unicodedata.normalize("NFC", answer) == unicodedata.normalize("NFC", problem.gold))
 
     def score_all(self, completions: Sequence[Completion]) -> Sequence[Any]:

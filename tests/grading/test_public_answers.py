@@ -6,7 +6,7 @@ import pytest
 
 from lit_reason.grading.reply import read_reply
 from lit_reason.records import Problem
-from scripts.benchmark_grading import check_golds, grade_responses, read_benchmarks, read_responses
+from scripts.benchmark_grading import check_golds, grade_responses, misread_numbers, read_benchmarks, read_responses
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +19,12 @@ def test_golds_accept_themselves_and_reject_near_misses(grader, public_data):
     rejected, accepted = check_golds(grader, read_benchmarks(public_data)[::16])
     assert [gold for gold in rejected if gold.count("{") == gold.count("}")] == []
     assert [gold for gold, _ in accepted if gold != r"0.56 = 56\%"] == []
+
+
+def test_number_reads_what_a_reply_marks(public_data):
+    rows = [row for rows in read_responses(public_data).values() for row in rows]
+    replies, misread, _ = misread_numbers(rows[::4])
+    assert misread < 0.003 * replies
 
 
 def test_hard_answers(grader, public_data):

@@ -1,14 +1,18 @@
 """The answer that a reply in prose commits to, for `number`, `choice`, `label` and `exact`."""
 
+import json
 import random
+from pathlib import Path
 
 import pytest
 
+from lit_reason.cli.grade import grade
 from lit_reason.errors import UserError
 from lit_reason.records import Problem
 from lit_reason.tasks import Completion
 from lit_reason.tasks.choosing import make_task, stored_settings
 
+CASES = Path(__file__).parents[1] / "fixtures" / "cases"
 KILN = "A kiln fires 14 pots a day. How many does it fire in 6 days?"
 LEMONS = "A box holds 9 lemons. How many are in 4 boxes?"
 ORGAN = "Which organ filters blood to make urine?\n(A) liver\n(B) kidney\n(C) spleen\n(D) lung"
@@ -67,6 +71,9 @@ def is_right(task, reply, gold, question="?"):
         (LEMONS, "Answer: 4 boxes hold 36.", "36"),
         (LEMONS, "It is 36 - a lot.\nIn other words, 4 boxes times 9.", "36"),
         ("", "-\\boxed{5}", None),
+        ("", "It takes 5 days. So the answer is (A).", None),
+        pytest.param("", "Then x = 4.\n" * 200 + "So we need", None, id="broken off"),
+        pytest.param("", "Then x = 4.\n" * 200 + "So y = 5", "5", id="long"),
         ("", "\\boxed{9 \\times 4}", None),
     ],
 )
@@ -164,6 +171,7 @@ def test_a_gold_that_no_number_matches_is_known(gold, gradable):
         (HALF, "(A) is too small, so it is \\boxed{0.5}.", "B"),
         (HALF, "Option C is far off. The answer is 1/2.", "B"),
         (HALF, "The answer is -3.", "D"),
+        ("Which?\n(A) $x$\n(B) $\\frac{a}{2} + C$", "\\boxed{\\frac{a}{2}+ C}", "B"),
         ("Which? The options are in the picture.", "The answer is D) Hepatitis B.", "D"),
     ],
 )
@@ -243,6 +251,7 @@ def test_labels_that_cannot_be_classes_are_refused():
     ("reply", "gold", "right"),
     [
         ("It sells pills.\n**Answer:** spam", "spam", True),
+        ("True", "true", True),
         ("Answer: Spam", "spam", False),
         ("Answer: spam or ham", "spam", False),
         ("The answer is blowing in the wind", "The answer is blowing in the wind", True),
@@ -252,6 +261,20 @@ def test_labels_that_cannot_be_classes_are_refused():
 )
 def test_an_exact_answer_may_be_marked(reply, gold, right):
     assert is_right("exact", reply, gold) is right
+
+
+@pytest.mark.parametrize("task", ["number", "choice", "exact"])
+def test_the_reported_replies(task, tmp_path):
+    grade(str(CASES / "replies.jsonl"), task=task, output=str(tmp_path / "graded.jsonl"))
+    rows = [json.loads(line) for line in (tmp_path / "graded.jsonl").read_bytes().splitlines()]
+    own = [row for row in rows if row["task"] == task]
+    assert own
+    assert [row["response"] for row in own if row["correct"] != row["right"]] == []
+
+
+def test_golds_with_a_stray_mark_are_reported(capsys):
+    grade(str(CASES / "marked_golds.jsonl"), task="number")
+    assert "warning: 2 with no usable gold" in capsys.readouterr().out
 
 
 # For each task: its question, its gold, a wrong answer, ways to give an answer, and text that gives none.
