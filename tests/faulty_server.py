@@ -29,9 +29,10 @@ class FaultyServer:
 
     def __init__(
         self, answer=solve_sums, tokenizer=None, faults=(), *, refuse=None, reasoning=None, models=("m",),
-        keep_alive=False,
+        keep_alive=False, pages=None,
     ):  # fmt: skip
         self.keep_alive, self.accepted = keep_alive, 0  # whether a connection outlives a reply, and how many came
+        self.pages = pages or {}  # what other GET routes give
         self.answer, self.tokenizer, self.faults = answer, tokenizer, deque(faults)
         self.refuse, self.reasoning, self.models = refuse or (lambda body: None), reasoning, models
         self.requests, self.keys, self.times = [], [], []  # of each request for a reply: body, Authorization, time
@@ -141,6 +142,8 @@ class _Handler(BaseHTTPRequestHandler):
         models = self.server.owner.models
         if self.path == "/v1/models" and models:
             self.send(200, {"data": [card if isinstance(card, dict) else {"id": card} for card in models]})
+        elif self.path in self.server.owner.pages:
+            self.send(200, self.server.owner.pages[self.path])
         else:
             self.send(404, {"detail": "Not Found"})
 

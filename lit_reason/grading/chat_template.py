@@ -51,7 +51,7 @@ class ChatTemplate:
         try:
             return self._apply_with(chat, switches)
         except UserError:  # DeepSeek's templates take a call's arguments only as a string
-            return self._apply_with(replace(chat, messages=list(map(_with_text_arguments, chat.messages))), switches)
+            return self._apply_with(replace(chat, messages=list(map(with_text_arguments, chat.messages))), switches)
 
     def _apply_with(self, chat: Chat, variables: dict[str, Any]) -> str:
         from jinja2 import TemplateError
@@ -106,11 +106,13 @@ def without_system_role(messages: list[Message]) -> list[Message]:
     return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
 
 
-def _with_text_arguments(turn: Message) -> Message:
-    calls = [
-        _with(call, arguments=json.dumps(call.get("function", call).get("arguments"), ensure_ascii=False, default=str))
-        for call in turn.get("tool_calls") or ()
-    ]
+def with_text_arguments(turn: Message) -> Message:
+    """Arguments that were never JSON are text already."""
+    calls = []
+    for call in turn.get("tool_calls") or ():
+        arguments = call.get("function", call).get("arguments", "")
+        is_text = isinstance(arguments, str)
+        calls.append(call if is_text else _with(call, arguments=json.dumps(arguments, ensure_ascii=False, default=str)))
     return turn | {"tool_calls": calls} if calls else turn
 
 

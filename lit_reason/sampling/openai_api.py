@@ -2,13 +2,13 @@
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from lit_reason.client.endpoints import NOT_TEXT, Refusal, TryAgain
+from lit_reason.data.turns import standard_tools, standard_turns
 from lit_reason.errors import UserError, require
-from lit_reason.grading.chat_template import without_system_role
+from lit_reason.grading.chat_template import with_text_arguments, without_system_role
 from lit_reason.records import Message
 from lit_reason.sampling.sampler import Request, Sampling, TextRollout
 
@@ -26,7 +26,9 @@ _THINKING_OFF = {
 _THINKING_ON = {"thinking": {"type": "enabled"}, "chat_template_kwargs": {"enable_thinking": True, "thinking": True}}
 # These think only if they are given an effort. To any other model, one would change how much it thinks.
 _EFFORTS = {r"gpt-5\.\d": "medium", r"mistral-(medium|small)": "high"}
-_EMPTY_THOUGHT, _MARKUP = 4, 64  # the most tokens in an empty think block, and in all that a server strips from a reply
+_EMPTY_THOUGHT = 4  # the most tokens in an empty think block
+_MARKUP = 64  # the most tokens that a server strips from a reply
+_CHARACTERS_PER_TOKEN = 4
 _OVERFLOW = re.compile(
     r"(?i)context[ _](length|size|window)|max_model_len|maximum model length|too long|tokens\W* is too large"
 )
@@ -59,7 +61,7 @@ class Dialect:
             if chat.thinking and self.effort:
                 body["reasoning_effort"] = self.effort
             if chat.tools:
-                body["tools"] = [{"type": "function", "function": tool.get("function", tool)} for tool in chat.tools]
+                body["tools"] = list(standard_tools(chat.tools))
         else:
             body |= {"prompt": request.prompt_tokens.tolist(), "stop_token_ids": sorted(sampling.stop_ids), **_RAW_TEXT}
         return {key: value for key, value in (body | PLAIN_SOFTMAX | _LLAMA_CPP).items() if key not in self.left_out}
@@ -95,26 +97,12 @@ def effort_for(identity: str) -> str | None:
 
 
 def _openai_messages(messages: list[Message]) -> list[Message]:
-    """Chat templates take a tool call's arguments as an object, and need no ids. The API wants a string, and ids."""
-    turns, unanswered = [], []
-    for place, message in enumerate(messages):
-        turn = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
-        for number, call in enumerate(message.get("tool_calls") or ()):
-            name, arguments = _name_and_arguments(call)
-            function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False, default=str)}
-            unanswered.append(call.get("id") or f"c{place:05}{number:03}")  # Mistral's have nine characters
-            turn.setdefault("tool_calls", []).append({"id": unanswered[-1], "type": "function", "function": function})
-        if turn["role"] == "tool" and unanswered:
-            turn.setdefault("tool_call_id", unanswered.pop(0))
-        turns.append(turn)
+    """Chat templates take a tool call's arguments as an object. The API wants a string."""
+    turns = list(map(with_text_arguments, standard_turns(messages)))
+    for turn in turns:
+        if "tool_calls" in turn and not turn["content"]:
+            del turn["content"]  # some servers refuse empty text
     return turns
-
-
-def _name_and_arguments(call: dict[str, Any]) -> tuple[str, Any]:
-    function = call.get("function", call)
-    with suppress(ValueError, TypeError):  # what is not a string of JSON stays as it is
-        return function["name"], json.loads(function.get("arguments") or "{}")
-    return function["name"], function["arguments"]
 
 
 def explained(refusal: Refusal, chat: bool) -> UserError:
@@ -128,7 +116,9 @@ def explained(refusal: Refusal, chat: bool) -> UserError:
     elif _NO_MODEL.search(refusal.said):
         cure = "set --sampler.model to the server's name for the model"
     elif refusal.status in (404, 405, 501):
-        cure = "check --sampler.urls" + ", or set --sampler.route=chat if that is its only route" * (not chat)
+        cure = "check --sampler.urls"
+        if not chat:
+            cure += ", or set --sampler.route=chat if that is its only route"
     elif re.search(r"\b(temperature|top_p)\b", refusal.said):
         cure = "set --eval.temperature=1 and --eval.top_p=1 for a model that takes no others"
     elif chat and any(name in refusal.said for name in _THINKING_OFF):
@@ -144,6 +134,21 @@ def is_overflow(refusal: Refusal) -> bool:
     return refusal.status == 413 or (refusal.status in (400, 422) and _OVERFLOW.search(refusal.said) is not None)
 
 
+def refused_cut(refusal: Refusal, request: Request) -> TextRollout | None:
+    """OpenAI may answer 400 where a reply meets its limit while it thinks. It counts no prompt, so that is a guess."""
+    if refusal.status != 400 or "Could not finish the message because max_tokens" not in refusal.said:
+        return None
+    characters = sum(len(str(turn.get("content"))) for turn in request.chat.messages) if request.chat else 0
+    prompt_length = len(request.prompt_tokens) or characters // _CHARACTERS_PER_TOKEN + 1
+    return TextRollout(stopped=False, text="", length=request.limit, prompt_length=prompt_length, hidden=request.limit)
+
+
+def ollama_context(loaded: dict[str, Any], model: str) -> int | None:
+    """The context with which Ollama has loaded the model, from its `/api/ps`."""
+    names = (model.lower(), f"{model.lower()}:latest")
+    return next((each.get("context_length") for each in loaded["models"] if each["name"].lower() in names), None)
+
+
 def read_rollout(reply: dict[str, Any], chat: bool) -> tuple[TextRollout, bool]:
     """The rollout, and whether a limit on tokens cut it."""
     (choice,) = reply["choices"]
@@ -153,9 +158,12 @@ def read_rollout(reply: dict[str, Any], chat: bool) -> tuple[TextRollout, bool]:
     if not reply.get("usage"):
         raise TryAgain("a reply without token counts in `usage`")
     reasoning, content = _parts(choice["message"]) if chat else ("", _joined(choice["text"]))
-    text = f"<think>{reasoning}{'</think>' * bool(content)}{content}" if reasoning else content
+    text = content
+    if reasoning:
+        text = f"<think>{reasoning}</think>{content}" if content else f"<think>{reasoning}"
     stopped = reason in _STOPS
-    prompt_length, length, reasoned = _counts(reply["usage"], text.rpartition("</think>")[2] * (chat and stopped))
+    answer = text.rpartition("</think>")[2] if chat and stopped else ""
+    prompt_length, length, reasoned = _counts(reply["usage"], answer)
     require(
         length >= _fewest_tokens(text),
         f"the server counts {length} tokens for a reply of {len(text)} characters, which cannot be true: "
@@ -201,9 +209,9 @@ def _fewest_tokens(text: str) -> int:
 def _parts(message: dict[str, Any]) -> tuple[str, str]:
     """The reasoning, and what was said after it. Tool calls come last, as most chat templates write them."""
     said = [_joined(message.get("content"))]
-    for name, arguments in map(_name_and_arguments, message.get("tool_calls") or ()):
-        call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
-        said.append(f"<tool_call>\n{call}\n</tool_call>")
+    (turn,) = standard_turns([{"role": "assistant", "tool_calls": message.get("tool_calls")}])
+    for call in turn.get("tool_calls", ()):
+        said.append(f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>")
     reasoning = _joined(message.get("reasoning_content") or message.get("reasoning"))
     if isinstance(message.get("content"), list):  # Mistral's reasoning is a part of the content
         reasoning += "".join(_joined(part.get("thinking")) for part in message["content"])

@@ -21,7 +21,9 @@ from lit_reason.sampling.openai_api import (
     explained,
     has_thought,
     is_overflow,
+    ollama_context,
     read_rollout,
+    refused_cut,
 )
 from lit_reason.sampling.sampler import Request, Sampler, Sampling, TextRollout
 from lit_reason.seeds import derive_seed
@@ -32,8 +34,10 @@ log = logging.getLogger(__name__)
 _EMPTY_TRIES = 3  # a model may really stop at once
 _OTHER_SEEDS = 3  # for a reply that the server cannot send
 _SLACK = 2  # tokens by which servers differ in where a full context ends
+_OLLAMA_LEAST_CONTEXT = 2048  # the shortest that any version has by default
 # What one prompt may cause, as when it is too long or meets a content filter: a refusal, and a failure at every try.
-_REFUSED_PROMPT, _FAILED_PROMPT = (400, 403, 413, 422, 451), {200, 500}
+_REFUSED_PROMPT = (400, 403, 413, 422, 451)
+_FAILED_PROMPT = {200, 500}
 # What vLLM, SGLang and llama.cpp list of a model's weights. Other fields, such as `created`, change at each start.
 _WEIGHTS_FACTS = ("root", "parent", "n_params", "size")
 
@@ -63,7 +67,8 @@ class ServerSampler(Sampler):
         patience: float = 120.0,
     ) -> None:
         require(route in ("completions", "chat"), "--sampler.route must be completions or chat")
-        self.replicas, self.model = Replicas(urls or [], concurrency, timeout, patience), model
+        self.replicas = Replicas(urls or [], concurrency, timeout, patience)
+        self.model = model
         self.needs_tokenizer = route == "completions"
         self._warnings: set[str] = set()
 
@@ -72,6 +77,7 @@ class ServerSampler(Sampler):
         if model != name and not self.model:
             log.warning(f"The server's only model, {model!r}, is taken to be {name}: check that it is.")
         self._dialect = Dialect(model, effort_for(" ".join([model, *self._cards])))
+        self._ollama_contexts: dict[str, int] = {}  # by replica
 
     def identity(self) -> str:
         return " ".join([self._dialect.model, *sorted(self._cards)])
@@ -125,6 +131,17 @@ class ServerSampler(Sampler):
                 if len(groups[index]) == size:
                     yield index, [each for _, each in sorted(groups.pop(index).items()) if each]
 
+    async def _ollama_context(self) -> int | None:
+        """The shortest of the replicas'. Ollama tells it only while the model is loaded."""
+        call = Call(
+            "/api/ps", read=lambda loaded: ollama_context(loaded, self._dialect.model), method="GET", patience=0
+        )
+        for url in self.replicas.urls:
+            with suppress(Refusal):
+                if url not in self._ollama_contexts and (context := await self.replicas.send(call, url)):
+                    self._ollama_contexts[url] = context
+        return min(self._ollama_contexts.values(), default=None)
+
     def _warn_once(self, warning: str, kind: str | None = None) -> None:
         if (kind or warning) not in self._warnings:
             self._warnings.add(kind or warning)
@@ -144,6 +161,7 @@ class _Order:
     sampling: Sampling
     _empty: int = 0
     _reseeded: int = 0
+    _from_ollama: bool = False
     _cut_at: set[int] = field(default_factory=set)
 
     async def rollout(self) -> TextRollout | None:
@@ -151,7 +169,8 @@ class _Order:
         request, server = self.request, self.server
         sent = self._body(request)
         try:
-            return await self._ask(request, self._read)
+            rollout = await self._ask(request, self._read)
+            return None if self._from_ollama and await self._was_shifted(rollout) else rollout
         except Refusal as refusal:
             failed = isinstance(refusal, Unanswered) and bool(refusal.statuses & _FAILED_PROMPT)
             not_text = NOT_TEXT in refusal.said
@@ -178,6 +197,11 @@ class _Order:
             try:
                 return await server.replicas.send(Call(route, sent := self._body(request), read, patience=patience))
             except Refusal as refusal:
+                if cut := refused_cut(refusal, request):
+                    server._warn_once(
+                        "The server sends no reply that meets the limit, so its prompt tokens are a guess."
+                    )
+                    return cut
                 if NOT_TEXT in refusal.said and self.sampling.temperature and self._reseeded < _OTHER_SEEDS:
                     server._warn_once("The server cannot send replies that are not text, so they are sampled anew.")
                     self.seed, self._reseeded = derive_seed(self.seed, "anew"), self._reseeded + 1
@@ -187,6 +211,7 @@ class _Order:
     def _read(self, reply: Any) -> TextRollout:
         request, server = self.request, self.server
         rollout, cut = read_rollout(reply, bool(request.chat))
+        self._from_ollama = reply.get("system_fingerprint") == "fp_ollama"
         if request.chat and not request.chat.thinking:
             require(
                 not has_thought(rollout, is_first=not server._dialect.settled),
@@ -210,6 +235,26 @@ class _Order:
                 "The server's prompt token count is not what was sent, so it may have changed the prompt."
             )
         return rollout
+
+    async def _was_shifted(self, rollout: TextRollout) -> bool:
+        """When its context is full, Ollama forgets the start of the chat and goes on, which hurts long replies only."""
+        server = self.server
+        server._warn_once("Ollama ignores top_k and the repetition penalty, so those in the model's Modelfile hold.")
+        context = await server._ollama_context()
+        length = rollout.prompt_length + rollout.length
+        if context is None and length <= _OLLAMA_LEAST_CONTEXT:
+            return False
+        if context is None:
+            cause = f"Ollama does not tell its context, so it may have dropped the start of a chat of {length:,} tokens"
+            cure = "use a newer Ollama, and let its route /api/ps through any proxy"
+        elif length > context:
+            cause = f"Ollama's context is {context:,} tokens, so it dropped the start of a chat of {length:,}"
+            cure = "start it with a larger OLLAMA_CONTEXT_LENGTH, or lower --budget.eval_tokens"
+        else:
+            return False
+        require(self.request.control, f"{cause}: {cure}")
+        server._warn_once(f"Some prompts get no reply, because {cause}: {cure}.", kind="shifted")
+        return True
 
     def _doubt_cut(self, rollout: TextRollout) -> None:
         """llama.cpp ends a reply without a word when its context is full, which would pass for the budget's cut."""

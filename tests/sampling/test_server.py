@@ -236,6 +236,36 @@ def test_mistrals_reasoning_is_read_from_its_content():
         assert chat(server).text == "<think>Hm.</think>5"
 
 
+def ollama(completion_tokens, context=4096):
+    choice = {"finish_reason": "stop", "message": {"content": "Answer1: \\boxed{2}"}}
+    usage = {"prompt_tokens": 96, "completion_tokens": completion_tokens}
+    loaded = [{"name": "other:8b", "context_length": 99}, {"name": "m:latest", "context_length": context}]
+    reply = {"choices": [choice], "usage": usage, "system_fingerprint": "fp_ollama"}
+    return FaultyServer(refuse=lambda _: (200, reply), pages={"/api/ps": {"models": loaded}} if context else None)
+
+
+def test_a_reply_for_which_ollama_shifted_its_context_is_never_used():
+    with ollama(4000) as server:
+        assert collect(server, [sums(1)], limit=9999)[0].correct.all()
+    with ollama(4001) as server:
+        with pytest.raises(UserError, match=r"4,096 tokens, .* of 4,097: .* OLLAMA_CONTEXT_LENGTH"):
+            collect(server, [sums(1)], limit=9999)
+        assert stream(server, [sums(1)]) == {}
+    with ollama(50, context=None) as server:
+        assert collect(server, [sums(1)])[0].correct.all()
+    with ollama(4000, context=None) as server, pytest.raises(UserError, match="does not tell its context"):
+        collect(server, [sums(1)], limit=9999)
+
+
+def test_openais_400_for_a_reply_that_met_its_limit_is_a_cut_reply():
+    said = "Could not finish the message because max_tokens or model output limit was reached."
+    with FaultyServer(faults=[(400, {"error": {"message": said}})]) as server:
+        cut, whole = collect(server, [sums(1), sums(2)], limit=500, concurrency=1)
+    assert (cut.lengths.tolist(), cut.rollouts[0].stopped, cut.correct.any()) == ([500], False, False)
+    assert cut.rollouts[0].prompt_length > 0 and whole.correct.all()
+    assert server.requests[0].keys() == server.requests[1].keys()  # no setting was blamed for it
+
+
 def test_a_stray_end_of_thought_among_plain_replies_stops_nothing():
     with FaultyServer(lambda prompt: "Oh.</think>" * ("2 + 1" in prompt) + solve_sums(prompt)) as server:
         replies = stream(server, [sums(1), sums(2)], concurrency=1, wording=PromptFormat(thinking=False))
