@@ -25,6 +25,9 @@ class ServeCLI(PredictCLI):
         parser.add_argument("--host", type=str, default="127.0.0.1", help="The address to listen on.")
         parser.add_argument("--port", type=int, default=8400, help="The port to listen on; 0 is a free one.")
         parser.add_argument("--hold_ms", type=float, default=100.0, help="How long a request waits for others.")
+        parser.add_argument(
+            "--pack_without_user", type=bool, default=False, help="Take requests that name no `user` for one person's."
+        )
         parser.add_argument("--max_requests", type=int, default=1024, help="Under way at once; more get a 429.")
         parser.add_argument("--max_body_bytes", type=int, default=4 << 20, help="A larger request gets a 413.")
 
@@ -42,15 +45,22 @@ class ServeCLI(PredictCLI):
             return
         if self.start:
             warn_of_changes(self.start.made_by, self.model.lineage.model)
-        flags, keys, protocol = self.config, read_keys(), self.datamodule.protocol
+        flags = self.config
+        keys = read_keys()
+        protocol = self.datamodule.protocol
         if (size := protocol.problems_per_prompt) == 1:
             log.warning("N is 1, so nothing is packed: set --data.problems_per_prompt.")
+        elif not flags.pack_without_user:
+            log.warning(
+                "Only requests that name their `user` are packed. If all are yours, set --pack_without_user=true."
+            )
         self.model.collector.sampler.workload = Workload(folder=self.run.logs)
-        solver, device = Solver(self.model, protocol, self.datamodule.seed), self.trainer.strategy.root_device
+        solver = Solver(self.model, protocol, self.datamodule.seed)
+        device = self.trainer.strategy.root_device
         with (
             listen(flags.host, flags.port, bool(keys)) as listener,  # first, since loading takes long
             solver.serving(device, compute_type(self.trainer), self.checkpoint),
-            closing(Gateway(Backend(solver), flags.hold_ms / 1000)) as gateway,
+            closing(Gateway(Backend(solver), flags.hold_ms / 1000, flags.pack_without_user)) as gateway,
         ):
             app = make_app(gateway, keys, flags.max_requests, flags.max_body_bytes)
             run_until_signalled(app, listener, f"Serving {gateway.backend.name} at {url_of(listener)} with N = {size}")

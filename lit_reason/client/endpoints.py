@@ -78,7 +78,7 @@ class Endpoint:
         """What `read` makes of the response's JSON, or with no `read` its text."""
         if not response.is_success:
             raise self._failure(response)
-        text = self._without_key(response.text) if len(self.key) >= _SHORTEST_SECRET else response.text
+        text = self.without_secret(response.text)
         try:
             return read(json.loads(text)) if read else text
         except TryAgain as failure:
@@ -86,6 +86,9 @@ class Endpoint:
         except (LookupError, TypeError, ValueError, AttributeError):
             cause = f"a reply that is not JSON, or is incomplete: {one_line(self._without_key(text), 240)}"
         raise TryAgain(cause, response.status_code)
+
+    def without_secret(self, reply: str) -> str:
+        return self._without_key(reply) if len(self.key) >= _SHORTEST_SECRET else reply
 
     def connection_failure(self, error: Exception) -> Exception:
         cause = self._without_key(f"{type(error).__name__}: {error}".removesuffix(": "))

@@ -7,10 +7,11 @@ import json
 import logging
 import math
 import os
+import re
 import socket
 import threading
 import time
-from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Sequence
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -43,6 +44,11 @@ class Call:
     none_on: tuple[int, ...] = ()  # statuses that give the result None
     patience: float | None = None  # in place of the client's; with 0, each replica is tried once
     tries_on_500: float = math.inf  # for a route whose 500 means that the request can never work
+    relay: Callable[[str], object] | None = None  # gets each event of a reply that is a stream; the result is then None
+
+
+class BrokenStream(UserError):
+    """A part of the reply has been relayed, so the request cannot be tried again."""
 
 
 class Unanswered(Refusal):
@@ -164,20 +170,42 @@ class Replicas:
 
     async def _try(self, call: Call, endpoint: Endpoint) -> Any:
         content = None if call.body is None else json.dumps(call.body, default=str)  # ASCII can carry a lone surrogate
-        client, address = _pool(os.getpid(), self._local)[1], endpoint.address(call.route)
+        client = _pool(os.getpid(), self._local)[1]
+        options: Any = {"content": content, "headers": endpoint.headers, "extensions": {"trace": _keep_alive}}
+        has_relayed = False
         self._in_flight[endpoint.url] += 1
         try:
-            async with asyncio.timeout(self.timeout):
-                response = await client.request(
-                    call.method, address, content=content, headers=endpoint.headers, extensions={"trace": _keep_alive}
-                )
-        except TimeoutError:
-            raise TryAgain(f"no reply within {endpoint.role.timeout_flag}, {self.timeout:g} s") from None
-        except (httpx.HTTPError, OSError) as error:
+            async with (
+                asyncio.timeout(self.timeout),
+                client.stream(call.method, endpoint.address(call.route), **options) as response,
+            ):
+                is_stream = response.headers.get("Content-Type", "").startswith("text/event-stream")
+                if call.relay and response.is_success and is_stream:
+                    async for event in _events(response):
+                        has_relayed = True
+                        call.relay(endpoint.without_secret(event))
+                    return None
+                await response.aread()
+        except (TimeoutError, httpx.HTTPError, OSError) as error:
+            if has_relayed:
+                raise BrokenStream(f"a stream from {endpoint.url} broke off") from None
+            if isinstance(error, TimeoutError):
+                raise TryAgain(f"no reply within {endpoint.role.timeout_flag}, {self.timeout:g} s") from None
             raise endpoint.connection_failure(error) from None
         finally:
             self._in_flight[endpoint.url] -= 1
         return None if response.status_code in call.none_on else endpoint.result(response, call.read)
+
+
+async def _events(response: httpx.Response) -> AsyncIterator[str]:
+    """Whole server-sent events. `aiter_lines` would also break at the Unicode separators that a reply may hold."""
+    unfinished = ""
+    async for text in response.aiter_text():
+        *events, unfinished = re.split(r"\r?\n\r?\n", unfinished + text)
+        for event in events:
+            yield f"{event}\n\n"
+    if unfinished.strip():
+        yield f"{unfinished}\n\n"
 
 
 @functools.cache

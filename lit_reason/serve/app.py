@@ -4,14 +4,11 @@ import asyncio
 import hmac
 import json
 import time
-from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import aclosing
+from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
-import httpx
 import prometheus_client
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -23,11 +20,13 @@ Result = TypeVar("Result")
 
 _BODY_SECONDS = 30  # or a caller who stalls would keep a place in the queue
 _LEFT = 499  # nginx's status for a caller who hung up
-_STREAM = "text/event-stream"
+_SILENT_SECONDS = 15.0  # proxies drop a stream after about 60, and clients then send the request again
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]  # nginx would hold it back
 
 
 def make_app(gateway: Gateway, keys: Sequence[str], max_requests: int, max_body_bytes: int) -> FastAPI:
-    app, started = FastAPI(openapi_url=None), int(time.time())
+    app = FastAPI(openapi_url=None)
+    started = int(time.time())
     chat: Any = _ChatRoute(gateway, keys, max_requests, max_body_bytes)
     app.router.add_route("/v1/chat/completions", chat, ["POST"])
 
@@ -63,15 +62,18 @@ class _ChatRoute:
     """Plain ASGI, so that a request keeps its place in the queue from its first byte to the last of its stream."""
 
     def __init__(self, gateway: Gateway, keys: Sequence[str], max_requests: int, max_body_bytes: int) -> None:
-        self.gateway, self.keys, self.max_requests, self.max_body_bytes = gateway, keys, max_requests, max_body_bytes
+        self.gateway = gateway
+        self.keys = keys
+        self.max_requests = max_requests
+        self.max_body_bytes = max_body_bytes
         self._open = 0
         gateway.metrics.open.set_function(lambda: self._open)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status, self._open = 500, self._open + 1
+        status = 500
+        self._open += 1
         try:
-            await self._respond(Request(scope, receive), send)
-            status = 200
+            status = await self._respond(Request(scope, receive), send)
         except Rejected as rejected:
             await _json(rejected.body, status := rejected.status)(scope, receive, send)
         except ClientDisconnect:
@@ -80,27 +82,53 @@ class _ChatRoute:
             self._open -= 1
             self.gateway.metrics.requests.labels(status).inc()
 
-    async def _respond(self, http: Request, send: Send) -> None:
-        gateway, key = self.gateway, _key_of(http, self.keys)
+    async def _respond(self, http: Request, send: Send) -> int:
+        key = _key_of(http, self.keys)
         if self._open > self.max_requests:
             raise Rejected(429, "queue_full", f"{self.max_requests} requests are under way already: try again shortly")
-        request = ChatRequest.read(body := await self._body(http))
+        body = await self._body(http)
+        request = ChatRequest.read(body)
         if not request.is_question:
-            gateway.metrics.passed.inc()
-            relayed = request.stream and gateway.backend.server
-            if relayed and (theirs := await _unless_gone(http, gateway.backend.open_stream(json.loads(body)))):
-                async with aclosing(theirs):
-                    relay = StreamingResponse(_relayed(theirs), media_type=_STREAM)
-                    return await relay(http.scope, http.receive, send)
-        whole = await _unless_gone(http, gateway.answer(request, body, key))
+            self.gateway.metrics.passed.inc()
         if request.stream:
-            response = Response("".join(events(whole, request.stream_options)), media_type=_STREAM)
-        else:
-            response = _json(whole)
-        await response(http.scope, http.receive, send)
+            status = await _unless_gone(http, self._stream(request, body, key, send))
+            await send({"type": "http.response.body"})
+            return status
+        whole = await _unless_gone(http, self.gateway.answer(request, body, key))
+        await _json(whole)(http.scope, http.receive, send)
+        return 200
+
+    async def _stream(self, request: ChatRequest, body: bytes, key: str, send: Send) -> int:
+        """Comments fill each silence. The status goes out with the first bytes, so a prompt failure keeps its own."""
+        has_started = False
+
+        async def write(text: str) -> None:
+            nonlocal has_started
+            if not has_started:
+                has_started = True
+                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+
+        relayed = asyncio.Queue[str | None]()
+        answering = asyncio.ensure_future(self.gateway.answer(request, body, key, relayed.put_nowait))
+        answering.add_done_callback(lambda _: relayed.put_nowait(None))
+        try:
+            while event := await _next_event(relayed):
+                await write(event)
+            whole = answering.result()
+            await write("".join(events(whole, request.stream_options)) if whole else "")
+        except Rejected as rejected:
+            if not has_started:
+                raise
+            await write(f"data: {json.dumps(rejected.body)}\n\n")
+            return rejected.status
+        finally:
+            answering.cancel()
+        return 200
 
     async def _body(self, http: Request) -> bytes:
-        body, declared = bytearray(), int(http.headers.get("Content-Length", 0))
+        body = bytearray()
+        declared = int(http.headers.get("Content-Length", 0))
         too_large = f"the body has more than {self.max_body_bytes:,} bytes: send less"
         if declared > self.max_body_bytes:
             raise Rejected(413, "body_too_large", too_large)
@@ -118,13 +146,12 @@ class _ChatRoute:
         return bytes(body)
 
 
-async def _relayed(stream: httpx.Response) -> AsyncIterator[bytes]:
+async def _next_event(relayed: asyncio.Queue[str | None]) -> str | None:
     try:
-        async for chunk in stream.aiter_bytes():
-            yield chunk
-    except httpx.HTTPError:  # the status has gone out, so an event must tell of it
-        error = Rejected(502, "back_end_failed", "the model's reply broke off: send the request again")
-        yield f"\n\ndata: {json.dumps(error.body)}\n\n".encode()
+        async with asyncio.timeout(_SILENT_SECONDS):
+            return await relayed.get()
+    except TimeoutError:
+        return ": waiting\n\n"
 
 
 async def _unless_gone(http: Request, work: Coroutine[Any, Any, Result]) -> Result:
@@ -150,6 +177,6 @@ def _key_of(http: Request, keys: Sequence[str]) -> str:
     return key
 
 
-def _json(body: Json, status: int = 200) -> Response:
+def _json(body: Json | None, status: int = 200) -> Response:
     """In ASCII, which can carry any text that a model makes."""
     return Response(json.dumps(body), status, {"Retry-After": "1"} if status == 429 else None, "application/json")

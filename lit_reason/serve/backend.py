@@ -1,17 +1,15 @@
 """The work that blocks: sampling through `predict`'s solver, and forwarding to the server behind it."""
 
 import copy
-import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import httpx
-
-from lit_reason.client.endpoints import Refusal, read_endpoint
-from lit_reason.client.replicas import Call
+from lit_reason.client.endpoints import Refusal
+from lit_reason.client.replicas import BrokenStream, Call
+from lit_reason.data.turns import standard_tools
 from lit_reason.errors import UserError
 from lit_reason.grading.prompt_format import PromptFormat
 from lit_reason.predict.attempts import Attempt, share_out
@@ -25,6 +23,7 @@ from lit_reason.serve.protocol import ChatRequest, Json, Rejected, Said
 from lit_reason.step.collector import Collector
 from lit_reason.step.stages import Stages
 from lit_reason.tasks import Task
+from lit_reason.tasks.tool_calls import with_json_calls
 
 _CALLERS_FAULT = (400, 413, 422)
 _TRIES_ON_500 = 4  # a server may answer so to a request that can never work
@@ -44,7 +43,8 @@ class Backend:
     """It takes `lanes` calls at once. If it `batches`, a call should hold every prompt that is ready."""
 
     def __init__(self, solver: Solver) -> None:
-        self.solver, sampler = solver, solver.module.collector.sampler
+        self.solver = solver
+        sampler = solver.module.collector.sampler
         self.name = str(solver.module.policy_settings.name)
         solver.module.collector.encoder.checks_switch = False  # a caller may switch the thinking, as on any server
         self.server = sampler if isinstance(sampler, ServerSampler) else None
@@ -54,32 +54,32 @@ class Backend:
         self.batches = not replicas
         if self.server:
             self.name = self.server.served_name(self.name)
-            endpoints = list(map(read_endpoint, self.server.replicas.urls))
-            self._endpoints = itertools.cycle(endpoints)
-            self._streams = httpx.AsyncClient(
-                headers={"Content-Type": "application/json"},
-                timeout=httpx.Timeout(self.server.replicas.timeout, connect=10),
-                limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
-                trust_env=not all(each.local for each in endpoints),
-            )
 
     def sample(
         self, prompts: Sequence[Prompt], order: Order, check: Callable[[], None]
     ) -> Iterator[tuple[int, list[tuple[Attempt, Said | None]]]]:
         """Each prompt's index, with each problem's cost and text, as it ends. `check` raises to cancel."""
-        budget, collector = self.solver.module.budget, self._collector(order.as_given, check)
-        encoder, task, forcing = collector.encoder, collector.task, budget.forcing if order.forces else None
+        budget = self.solver.module.budget
+        forcing = budget.forcing if order.forces else None
+        collector = self._collector(order.as_given, check)
+        encoder = collector.encoder
+        task = collector.task
 
         def limit_for(prompt_length: int) -> int:
             return min(budget.eval_limit(prompt_length), order.limit or budget.eval_tokens)
 
         lenient = self.solver.protocol.lenient
         for index, reply in collector.stream(enumerate(prompts), limit_for, order.sampling, lenient, forcing):
-            problems, stopped = reply.prompt.problems, reply.rollout.stopped
-            text, in_think = encoder.marks.standardised(reply.text), encoder.starts_in_think(stopped)
+            problems = reply.prompt.problems
+            stopped = reply.rollout.stopped
+            text = encoder.marks.standardised(reply.text)
+            in_think = encoder.starts_in_think(stopped)
             texts: list[Said | None]
             if len(problems) == 1:
-                texts = [shares.whole(text, task, stopped, in_think, bool(problems[0].tools))]
+                tools = problems[0].tools
+                if tools and stopped:
+                    text = with_json_calls(text, tools, getattr(encoder, "tokenizer", None))
+                texts = [shares.whole(text, task, stopped, in_think, bool(tools))]
             else:
                 # A chat server's template may have opened the thinking, which then has no tag until it ends.
                 unseen = not (stopped or collector.sampler.needs_tokenizer) and encoder.thinking
@@ -96,37 +96,27 @@ class Backend:
         except UserError as error:
             raise Rejected(400, "invalid_request", str(error)) from None
 
-    def forward(self, body: Json, check: Callable[[], None]) -> Json:
-        """The server's own completion, or its own refusal."""
-        whole = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
-        call = Call("chat/completions", whole | {"model": self.name}, _completion, tries_on_500=_TRIES_ON_500)
+    def forward(self, body: Json, check: Callable[[], None], relay: Callable[[str], object] | None) -> Json | None:
+        """The server's own completion, or its own refusal. None once its stream has gone to `relay`."""
+        call = Call(
+            "chat/completions", body | {"model": self.name}, _completion, tries_on_500=_TRIES_ON_500, relay=relay
+        )
         replicas = self._own_sampler().replicas
         try:
             return dict(replicas.stream([replicas.send(call)], lambda _: check()))[0]
+        except BrokenStream:
+            raise Rejected(502, "back_end_failed", "the model's reply broke off: send the request again") from None
         except Refusal as refusal:
             if refusal.status in _CALLERS_FAULT:
                 raise _as_ours(refusal) from None
             raise
 
-    async def open_stream(self, body: Json) -> httpx.Response | None:
-        """The server's own stream. None if it does not start, since `forward` knows how to retry and what to say."""
-        endpoint, client = next(self._endpoints), self._streams
-        address, content = endpoint.address("chat/completions"), json.dumps(body | {"model": self.name})
-        request = client.build_request("POST", address, content=content, headers=endpoint.headers)
-        try:
-            response = await client.send(request, stream=True)
-        except httpx.HTTPError:
-            return None
-        if response.is_success and response.headers.get("Content-Type", "").startswith("text/event-stream"):
-            return response
-        await response.aclose()
-        return None
-
     def _collector(self, as_given: bool, check: Callable[[], None]) -> Collector:
         collector = replace(self.solver.module.collector, sampler=self._own_sampler(), stages=Stages(), tasks={})
         collector.stages.show = lambda _: check()
         if as_given:
-            collector.task, collector.encoder = Task(), copy.copy(collector.encoder)
+            collector.task = Task()
+            collector.encoder = copy.copy(collector.encoder)
             wording = collector.encoder.wording
             collector.encoder.wording = PromptFormat(wording.template, thinking=wording.thinking)
         return collector
@@ -148,7 +138,7 @@ def problem_of(request: ChatRequest) -> Problem:
     chat = request.chat
     is_bare = request.is_question and len(chat) == 1
     return Problem(
-        chat[-1]["content"].strip(), "", chat=() if is_bare else tuple(chat), tools=tuple(request.tools or ())
+        chat[-1]["content"].strip(), "", chat=() if is_bare else tuple(chat), tools=standard_tools(request.tools or ())
     )
 
 

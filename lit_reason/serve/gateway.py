@@ -1,11 +1,12 @@
 """Who waits, who shares a prompt, and who is asked again. All of this state belongs to the event loop's thread."""
 
 import asyncio
+import functools
 import itertools
 import json
 import logging
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -35,7 +36,8 @@ class _Ticket:
     is_question: bool
     forwarded: Json | None  # the body, if it goes to a server as it is
     key: Hashable  # equal for those that may share a prompt. None goes alone
-    result: asyncio.Future[Json] = field(default_factory=asyncio.Future)  # cancelled when its caller leaves
+    relay: Callable[[str], object] | None = None  # takes the events of a server's own stream
+    result: asyncio.Future[Json | None] = field(default_factory=asyncio.Future)  # cancelled when its caller leaves
     arrived: float | None = field(default_factory=time.monotonic)  # None once it has been sent
     held: bool = True
     isolated: bool = False  # a call that it shared has failed, so it gets its own
@@ -49,19 +51,29 @@ Pack = list[_Ticket]
 class Gateway:
     """A pack is closed only when the back end has room for it, so packs fill up under load."""
 
-    def __init__(self, backend: Backend, hold: float) -> None:
-        self.backend, self.hold, self.metrics = backend, hold, Metrics()
-        self._solver, self._numbers = backend.solver, itertools.count()
+    def __init__(self, backend: Backend, hold: float, pack_without_user: bool = False) -> None:
+        self.backend = backend
+        self.hold = hold
+        self.pack_without_user = pack_without_user
+        self.metrics = Metrics()
+        self._solver = backend.solver
+        self._numbers = itertools.count()
         self._waiting: list[_Ticket] = []
-        self._free, self._threads = backend.lanes, ThreadPoolExecutor(backend.lanes, "lit-reason-serve")
+        self._free = backend.lanes
+        self._threads = ThreadPoolExecutor(backend.lanes, "lit-reason-serve")
 
     def close(self) -> None:
         self._threads.shutdown()
 
-    async def answer(self, request: ChatRequest, body: bytes, api_key: str) -> Json:
-        """The request's completion. Cancel it when its caller leaves."""
+    async def answer(
+        self, request: ChatRequest, body: bytes, api_key: str, relay: Callable[[str], None] | None = None
+    ) -> Json | None:
+        """The request's completion, or None if a server's stream went to `relay`. Cancel it when its caller leaves."""
+        loop = asyncio.get_running_loop()
         ticket = self._ticket(request, body, api_key)
-        timer = asyncio.get_running_loop().call_later(self.hold, self._release, ticket)
+        if relay:
+            ticket.relay = functools.partial(loop.call_soon_threadsafe, relay)
+        timer = loop.call_later(self.hold, self._release, ticket)
         self._waiting.append(ticket)
         self._dispatch()
         try:
@@ -72,7 +84,8 @@ class Gateway:
                 self._waiting.remove(ticket)
 
     def _ticket(self, request: ChatRequest, body: bytes, api_key: str) -> _Ticket:
-        protocol, is_question = self._solver.protocol, request.is_question
+        protocol = self._solver.protocol
+        is_question = request.is_question
         if not self.backend.server and (wanted := request.needs_server):
             message = f"this gateway cannot take {one_line(', '.join(wanted), 200)}: leave it out, or put the gateway"
             raise Rejected(400, "unsupported_parameter", f"{message} in front of a server with --config server")
@@ -83,7 +96,8 @@ class Gateway:
         if not (forwarded or is_question):
             self.backend.check_chat(problem)
         key = api_key, request.user, request.safety_identifier, problem.context, sampling, request.limit
-        shares = is_question and request.seed is None  # a seed asks for a reply that can be repeated
+        has_owner = request.user or request.safety_identifier or self.pack_without_user
+        shares = is_question and has_owner and request.seed is None  # a seed asks for a reply that can be repeated
         return _Ticket(request, problem, sampling, is_question, forwarded, key if shares else None)
 
     def _release(self, ticket: _Ticket) -> None:
@@ -92,7 +106,9 @@ class Gateway:
 
     def _ready(self) -> Iterator[Pack]:
         """The packs that are full or have been held long enough, the oldest first."""
-        packs, filling, size = list[Pack](), dict[Hashable, Pack](), self._solver.protocol.problems_per_prompt
+        size = self._solver.protocol.problems_per_prompt
+        packs: list[Pack] = []
+        filling: dict[Hashable, Pack] = {}
         for ticket in (each for each in self._waiting if not each.result.done()):
             if ticket.key is None or ticket.key not in filling or len(filling[ticket.key]) == size:
                 packs.append([])
@@ -101,17 +117,20 @@ class Gateway:
         return (pack for pack in packs if len(pack) == size or pack[0].key is None or not pack[0].held)
 
     def _order(self, pack: Pack) -> Order:
-        first, limit = pack[0], pack[0].request.limit
+        first = pack[0]
+        limit = first.request.limit
         forces = self._solver.module.budget.force_answer and len(pack) == 1 and first.is_question and not limit
         return Order(first.sampling, limit and limit * len(pack), not first.is_question, forces)
 
     def _dispatch(self) -> None:
         while self._free and (first := next(ready := self._ready(), None)):
-            packs, order = [first], self._order(first)
+            packs = [first]
+            order = self._order(first)
             if self.backend.batches and not first[0].isolated:
                 packs += [pack for pack in ready if self._order(pack) == order and not pack[0].isolated]
             sent = set(itertools.chain(*packs))
-            self._waiting, self._free = [each for each in self._waiting if each not in sent], self._free - 1
+            self._waiting = [each for each in self._waiting if each not in sent]
+            self._free -= 1
             for ticket in sent:
                 if ticket.arrived is not None:
                     self.metrics.waiting.observe(time.monotonic() - ticket.arrived)
@@ -119,7 +138,9 @@ class Gateway:
             self._start(packs, order)
 
     def _start(self, packs: list[Pack], order: Order) -> None:
-        loop, unanswered, first = asyncio.get_running_loop(), dict(enumerate(packs)), packs[0][0]
+        loop = asyncio.get_running_loop()
+        unanswered = dict(enumerate(packs))
+        first = packs[0][0]
         prompts = [] if first.forwarded else list(map(self._prompt, packs))
 
         def check() -> None:
@@ -128,7 +149,7 @@ class Gateway:
 
         def work() -> None:
             if first.forwarded:
-                reply = self.backend.forward(first.forwarded, check)
+                reply = self.backend.forward(first.forwarded, check, first.relay)
                 loop.call_soon_threadsafe(lambda: _settle(unanswered.pop(0)[0], reply))
                 return
             for index, shares in self.backend.sample(prompts, order, check):
@@ -184,7 +205,7 @@ class Gateway:
             self._waiting.insert(0, ticket)  # it has waited longest
 
 
-def _settle(ticket: _Ticket, outcome: Json | Rejected) -> None:
+def _settle(ticket: _Ticket, outcome: Json | Rejected | None) -> None:
     if ticket.result.done():
         return
     if isinstance(outcome, Rejected):

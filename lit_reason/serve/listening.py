@@ -1,20 +1,52 @@
 """The socket, the keys and the server's life."""
 
+import asyncio
 import ipaddress
 import logging
 import os
 import re
 import signal
 import socket
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from lit_reason.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
 KEYS_VARIABLE = "LIT_REASON_SERVE_KEYS"  # a flag would show in the list of processes
+_HEADER_SECONDS = 30.0
+
+
+class TimedConnection(H11Protocol):
+    """Closes when a request's headers stall. uvicorn would keep it for ever, until no file descriptor is left."""
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._await_headers()
+
+    def on_response_complete(self) -> None:
+        self._await_headers()
+        super().on_response_complete()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        super().connection_lost(error)
+
+    def _await_headers(self) -> None:
+        def close_if_stalled() -> None:
+            if self.cycle is None or self.cycle.response_complete:  # no new request has begun
+                self.transport.close()
+
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self.loop.call_later(_HEADER_SECONDS, close_if_stalled)
 
 
 def read_keys() -> list[str]:
@@ -53,7 +85,8 @@ def url_of(listener: socket.socket) -> str:
 
 def run_until_signalled(app: FastAPI, listener: socket.socket, greeting: str) -> None:
     """After SIGTERM it takes no more connections, finishes what it has accepted, and returns."""
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", access_log=False))
+    config = uvicorn.Config(app, http=TimedConnection, lifespan="off", ws="none", log_level="warning", access_log=False)
+    server = uvicorn.Server(config)
     # uvicorn raises the signal again at its end, which would skip the freeing of the sampler.
     before = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     try:

@@ -5,10 +5,12 @@ import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import pydantic
 
+from lit_reason.data.turns import standard_turns
 from lit_reason.records import Message
 from lit_reason.terminal import one_line
 
@@ -16,9 +18,18 @@ Json = dict[str, Any]
 
 _Count = Annotated[int, pydantic.Field(ge=1)]
 # Fields that change no reply, and the values at which others change none. Many clients always send them.
-_LABELS = ("metadata", "store", "service_tier", "prompt_cache_key")
-_NEUTRAL = {"n": 1, "tool_choice": "auto", "parallel_tool_calls": True, "response_format": {"type": "text"}}
-_NEUTRAL |= dict.fromkeys(("frequency_penalty", "presence_penalty", "logprobs"), 0)
+_LABELS = ("metadata", "store", "service_tier", "prompt_cache_key", "prompt_cache_retention")
+_NEUTRAL = {
+    "n": 1,
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "response_format": {"type": "text"},
+    "modalities": ["text"],
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logprobs": False,
+    "top_logprobs": 0,
+}
 
 
 class Rejected(Exception):
@@ -27,21 +38,14 @@ class Rejected(Exception):
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-        self.status, self.body = status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
+        self.status = status
+        self.body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
 class _Turn(pydantic.BaseModel, extra="allow", strict=True):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[Json] | None = None
     tool_calls: list[Json] | None = None
-
-    @property
-    def text(self) -> str | None:
-        """None if it holds anything else, such as an image."""
-        if not isinstance(self.content, list):
-            return self.content or ""
-        texts: list[Any] = [part.get("text") if part.get("type") == "text" else None for part in self.content]
-        return "\n".join(texts) if all(isinstance(text, str) for text in texts) else None
 
 
 class ChatRequest(pydantic.BaseModel, extra="allow", strict=True):
@@ -78,7 +82,9 @@ class ChatRequest(pydantic.BaseModel, extra="allow", strict=True):
         """What it asks for that a sampler cannot do."""
         given = {name: value for name, value in (self.model_extra or {}).items() if value not in (None, [], {})}
         names = [name for name, value in given.items() if name not in _LABELS and value != _NEUTRAL.get(name)]
-        return names + ["content other than text"] * any(turn.text is None for turn in self.messages)
+        if not all(isinstance(turn["content"], str) for turn in self.chat):
+            names.append("content other than text")
+        return names
 
     @property
     def is_question(self) -> bool:
@@ -87,22 +93,10 @@ class ChatRequest(pydantic.BaseModel, extra="allow", strict=True):
         is_plain = not (self.tools or self.needs_server) and roles in (["user"], ["system", "user"])
         return is_plain and bool(self.chat[-1]["content"].strip())
 
-    @property
+    @cached_property
     def chat(self) -> list[Message]:
         """As chat templates take it."""
-        return [
-            turn.model_dump(exclude_none=True)
-            | {"role": turn.role.replace("developer", "system"), "content": turn.text}
-            | ({"tool_calls": list(map(_with_object_arguments, turn.tool_calls))} if turn.tool_calls else {})
-            for turn in self.messages
-        ]
-
-
-def _with_object_arguments(call: Json) -> Json:
-    try:
-        return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
-    except (LookupError, TypeError, ValueError):
-        return call
+        return standard_turns(turn.model_dump() for turn in self.messages)
 
 
 @dataclass(frozen=True)

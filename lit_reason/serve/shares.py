@@ -8,9 +8,10 @@ from lit_reason.grading.markers import HEADER, THINK_TAG, find_boxes
 from lit_reason.serve.protocol import Said
 from lit_reason.tasks import Task
 from lit_reason.tasks.fences import blocks
-from lit_reason.tasks.json_values import tool_calls
 from lit_reason.tasks.maths import MathTask
 from lit_reason.tasks.packing import Piece, cut
+from lit_reason.tasks.summaries import open_sections
+from lit_reason.tasks.tool_calls import tool_calls
 
 _LABEL = re.compile(r"(?i)\b(answer)[ _]?(\d{1,4})(?=\W{0,3}:)")
 _MENTION = re.compile(r"(?i)\b(problem|question)[ _#({]{0,4}(\d{1,4})\b")
@@ -24,7 +25,8 @@ def whole(text: str, task: Task, stopped: bool, in_think: bool, has_tools: bool)
     ((_, content, _),) = cut(text, 1, stopped, in_think)
     thinking = THINK_TAG.sub("", text.rpartition("</think>")[0] if content else text).strip()
     if has_tools and stopped and (calls := tool_calls(content)):
-        return Said(_TOOL_CALL.sub("", content).strip() * ("<tool_call>" in content), thinking, True, tuple(calls))
+        remark = _TOOL_CALL.sub("", content).strip() if "<tool_call>" in content else ""
+        return Said(remark, thinking, True, tuple(calls))
     if isinstance(task, MathTask):
         content = _unnumbered(re.sub(r"\A#+ ?Problem 1\b:?\s*", "", content), 1)
     return Said(content, thinking, stopped)
@@ -34,25 +36,30 @@ def sections(
     text: str, task: Task, questions: list[str], pieces: list[Piece], stopped: bool, in_think: bool
 ) -> Iterator[Said | None]:
     """Each problem's own section of a packed reply, with no thinking. None for one that must be asked alone."""
-    ((_, spoken, _),), count = cut(text, 1, stopped, in_think), len(pieces)
+    count = len(pieces)
+    ((_, spoken, _),) = cut(text, 1, stopped, in_think)
+    unended = {each.position + 1: each for each in open_sections(spoken, task, questions, pieces, False, True)}
     headers = _header_numbers(spoken, task.fenced)
     in_order = headers == sorted(set(headers))  # of two equal headers, either may be one that a question asked for
     for number, (_, own, _) in enumerate(cut(spoken, count, stopped, False, task.fenced), 1):
-        piece, question = pieces[number - 1], questions[number - 1]
+        piece = pieces[number - 1]
+        question = questions[number - 1]
+        if number in unended:
+            own = unended[number].private_text() or ""
         # If the next header is missing, the next problem's answer may stand under this one.
         has_end = number + 1 in [*headers, count + 1]
         if isinstance(task, MathTask):
             label = _LABEL.search(own)
-            own, has_end = _unnumbered(_up_to_answer(own, piece, label), number), has_end or bool(label)
+            own = _unnumbered(_up_to_answer(own, piece, label), number)
+            has_end = has_end or bool(label)
         mentioned = {int(found[2]) for pattern in (_LABEL, _MENTION) for found in pattern.finditer(own)}
         names_another = any(1 <= each <= count for each in mentioned - {number})
         quotes = any(len(other) >= _QUOTE and other in own and other not in question for other in questions)
-        is_own = in_order and has_end and not (piece.error or names_another or quotes)
-        yield (
-            Said(own)
-            if is_own and task.read(own, 1, lenient=True, questions=[question])[0][0].answer == piece.answer
-            else None
-        )
+        if not (own and in_order and has_end) or piece.error or names_another or quotes:
+            yield None
+            continue
+        (alone,), _ = task.read(own, 1, lenient=True, questions=[question])
+        yield Said(own) if alone.answer == piece.answer else None
 
 
 def _header_numbers(spoken: str, fenced: bool) -> list[int]:

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from lit_reason.sampling.sampler import TextRollout
 from lit_reason.step.prompting import ChatEncoder
 from lit_reason.tasks import Task
 from lit_reason.tasks.packing import Piece
+from lit_reason.tasks.summaries import without_doubtful_answers
+from lit_reason.tasks.tool_calls import with_json_calls
 
 _OPENING_TOKENS = 64  # the end of a prompt, in which a template opens the thinking
 
@@ -34,6 +36,8 @@ class Reply:
 
     @property
     def piece_tokens(self) -> list[Any]:
+        if isinstance(self.rollout, TextRollout):  # a token that a server only counted is -1
+            return [np.full(end - start, -1) for start, end in self.spans]
         return [self.rollout.tokens[start:end] for start, end in self.spans]
 
     @property
@@ -56,15 +60,20 @@ class ReplyReader:
             length, edge = rollout.length, self._estimated_edges(rollout, text)
         else:
             length, edge = len(rollout.tokens), self._sampled_edges(rollout.tokens, text)
-        stopped, in_think = rollout.stopped, self.encoder.starts_in_think(rollout.stopped)
-        pieces, in_format = task.read(
-            self.encoder.marks.standardised(text),
-            len(prompt.problems),
-            stopped=stopped,
-            in_think=in_think,
-            lenient=self.lenient,
-            questions=[problem.question for problem in prompt.problems],
+        stopped = rollout.stopped
+        in_think = self.encoder.starts_in_think(stopped)
+        standard = self.encoder.marks.standardised(text)
+        questions = [problem.question for problem in prompt.problems]
+        read = functools.partial(
+            task.read, stopped=stopped, in_think=in_think, lenient=self.lenient, questions=questions
         )
+        pieces, in_format = read(standard, len(questions))
+        if len(pieces) > 1:
+            pieces = without_doubtful_answers(standard, task, questions, pieces, in_think, self.lenient)
+        elif stopped and (tools := prompt.problems[0].tools):
+            standard = with_json_calls(standard, tools, getattr(self.encoder, "tokenizer", None))
+            (called,), in_format = read(standard, 1)
+            pieces = [replace(called, span=pieces[0].span, text=pieces[0].text)]  # those stay the model's own
         # The stop token goes with the last segment.
         spans = [
             (edge(span[0]), length if span[1] == len(text) else edge(span[1])) if (span := piece.span) else (0, 0)

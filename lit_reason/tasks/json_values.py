@@ -12,7 +12,6 @@ from lit_reason.records import Problem
 from lit_reason.tasks.json_reading import committed_values
 from lit_reason.tasks.task import Completion, Task
 from lit_reason.tasks.tool_calls import calls_in, decoded, functions_of, with_json_calls
-from lit_reason.tasks.tool_calls import tool_calls as tool_calls
 from lit_reason.terminal import one_line
 
 log = logging.getLogger(__name__)

@@ -27,7 +27,7 @@ def serving(*flags: str) -> Iterator[tuple[str, int]]:
 
 def ask(url: str, question: str, **fields: Any) -> tuple[dict[str, Any], float]:
     """The completion, and its seconds."""
-    body = json.dumps({"messages": [{"role": "user", "content": question}], **fields})
+    body = json.dumps({"messages": [{"role": "user", "content": question}], "user": "me", **fields})
     started = time.perf_counter()
     text = _fetch(url, "/v1/chat/completions", body)
     return json.loads(text), time.perf_counter() - started

@@ -18,7 +18,7 @@ from lit_reason.sampling.server import ServerSampler
 from lit_reason.serve.app import make_app
 from lit_reason.serve.backend import Backend
 from lit_reason.serve.gateway import Gateway
-from lit_reason.serve.listening import listen, url_of
+from lit_reason.serve.listening import TimedConnection, listen, url_of
 from tests.tiny import lit_reason
 
 FOR_EVER = 60  # a hold, in seconds, that only a full pack ends
@@ -32,7 +32,7 @@ class Caller:
 
     def ask(self, question, **fields):
         messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
-        return self.client.chat.completions.create(model="any", messages=messages, **fields)
+        return self.client.chat.completions.create(model="any", messages=messages, **{"user": "me"} | fields)
 
     def together(self, questions, **fields):
         with ThreadPoolExecutor(len(questions)) as threads:
@@ -66,7 +66,9 @@ def gateway(sampler, size=3, hold=FOR_EVER, model="m", keys=(), max_requests=102
     ):
         app, caller = make_app(inner, keys, max_requests, max_body_bytes), Caller(url_of(listener))
         caller.queued = lambda: len(inner._waiting)  # `open_requests` also counts those whose body is on its way
-        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=5))
+        caller.gateway = inner
+        config = uvicorn.Config(app, http=TimedConnection, lifespan="off", log_config=None, timeout_graceful_shutdown=5)
+        server = uvicorn.Server(config)
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
             yield caller

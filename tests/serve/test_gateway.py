@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -14,6 +15,7 @@ import pytest
 
 from lit_reason.errors import require
 from lit_reason.sampling.sampler import TextRollout
+from lit_reason.serve import app, listening
 from tests.faulty_server import FAULTS, FaultyServer, solve_sums
 from tests.predict.scripted import Scripted
 from tests.processes import wait_until
@@ -29,7 +31,7 @@ def sizes(server):
 
 
 def body_of(question, **fields):
-    return {"messages": [{"role": "user", "content": question}], "max_tokens": 999, **fields}
+    return {"messages": [{"role": "user", "content": question}], "max_tokens": 999, "user": "me", **fields}
 
 
 def started(caller, body):
@@ -86,6 +88,66 @@ def test_only_one_owners_requests_with_equal_settings_share_a_prompt():
     assert sorted(sent) == [(str(kind),) * 2 for kind in range(9)]
     assert (sent["4", "4"]["top_p"], sent["5", "5"]["temperature"], sent["6", "6"]["max_tokens"]) == (0.5, 0, 1000)
     assert server.keys == [None] * 9  # a caller's key goes no further
+
+
+def test_requests_that_name_no_user_are_packed_only_if_the_gateway_is_told_to():
+    with FaultyServer() as server, gateway(on(server)) as caller:
+        assert list(map(content, caller.together(SUMS, user=openai.omit))) == SOLVED
+        assert sizes(server) == [1, 1, 1]
+        caller.gateway.pack_without_user = True
+        assert list(map(content, caller.together(SUMS, user=openai.omit))) == SOLVED
+    assert sizes(server) == [1, 1, 1, 3]
+
+
+def test_fields_that_change_nothing_do_not_stop_packing():
+    fields = {"top_logprobs": 0, "modalities": ["text"], "prompt_cache_retention": "24h"}
+    with FaultyServer() as server, gateway(on(server)) as caller:
+        assert list(map(content, caller.together(SUMS, extra_body=fields))) == SOLVED
+    assert sizes(server) == [3]
+
+
+@pytest.mark.parametrize("messages", [[{"role": "user", "content": "1 + 2"}], TURNS])
+def test_a_stream_is_never_silent_for_long(messages, monkeypatch):
+    monkeypatch.setattr(app, "_SILENT_SECONDS", 0.01)
+    body = body_of("", messages=messages, stream=True)
+    with stalling("1 + 2") as (server, go), gateway(on(server), 1) as caller, started(caller, body) as connection:
+        response = connection.getresponse()
+        assert [response.readline() for _ in range(4)] == [b": waiting\n", b"\n"] * 2
+        go.set()
+        rest = response.read().decode()
+    assert "boxed{3}" in rest and rest.endswith("data: [DONE]\n\n")
+
+
+def test_a_stream_that_fails_has_its_status_at_first_and_an_error_event_later(monkeypatch):
+    def refuse(_):
+        wait_until(lambda: has_begun, 30)
+        return 402, "No credit."
+
+    has_begun = True
+    with FaultyServer(refuse=refuse) as server, gateway(on(server), 1) as caller:
+        with pytest.raises(openai.InternalServerError):
+            caller.ask("1 + 2", stream=True)
+        monkeypatch.setattr(app, "_SILENT_SECONDS", 0.01)
+        has_begun = False
+        stream = caller.ask("1 + 2", stream=True)
+        has_begun = True
+        with pytest.raises(openai.APIError, match="gave no reply"):
+            list(stream)
+
+
+@pytest.mark.parametrize("before", [b"", b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"])
+def test_a_connection_whose_headers_stall_is_closed_and_one_that_waits_for_its_answer_is_not(before, monkeypatch):
+    monkeypatch.setattr(listening, "_HEADER_SECONDS", 0.5)
+    with stalling("1 + 2") as (server, go), gateway(on(server), 1) as caller, started(caller, body_of("1 + 2")) as slow:
+        with socket.create_connection(("127.0.0.1", httpx.URL(caller.url).port), timeout=30) as stalled:
+            stalled.sendall(before)
+            heard = b""
+            while before and not heard.endswith(b"}"):
+                heard += stalled.recv(999)
+            stalled.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost")
+            assert stalled.recv(999) == b""
+        go.set()
+        assert slow.getresponse().status == 200
 
 
 def test_a_lone_request_goes_after_the_hold_and_a_seeded_one_at_once():
@@ -167,7 +229,7 @@ def test_a_servers_own_stream_is_relayed_and_one_that_breaks_is_an_error():
         assert said() == ["a", "b", "c"] and server.requests[0]["stream"]
         with pytest.raises(openai.APIError, match="broke off"):
             said()
-        assert said() == [solve_sums("Problem 1: 1 + 2"), None]  # it did not start, so it is asked for whole
+        assert said() == [solve_sums("Problem 1: 1 + 2"), None]  # the second try gives a whole reply
 
 
 def test_keys_limits_and_bad_requests_get_openais_errors():
@@ -196,10 +258,17 @@ def test_keys_limits_and_bad_requests_get_openais_errors():
         assert Caller(caller.url, "wrong").client.get(caller.url.replace("v1", "health"), cast_to=object)
 
 
-def test_a_chat_with_tools_reaches_a_sampler_as_templates_take_it():
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>{"name": "f", "arguments": {"x": 2}}</tool_call>',
+        "<tool_call>\n<function=f>\n<parameter=x>\n2\n</parameter>\n</function>\n</tool_call>",
+    ],
+)
+def test_a_chat_with_tools_reaches_a_sampler_as_templates_take_it(text):
     class Calling(Scripted):
         def _reply(self, request):
-            self.chat, text = request.chat, '<tool_call>{"name": "f", "arguments": {"x": 2}}</tool_call>'
+            self.chat = request.chat
             return [TextRollout(stopped=True, text=text, length=9, prompt_length=5)]
 
     call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}

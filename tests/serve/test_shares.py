@@ -2,6 +2,7 @@ import pytest
 
 from lit_reason.serve.protocol import Said
 from lit_reason.serve.shares import sections, whole
+from lit_reason.tasks import Task
 from lit_reason.tasks.choosing import make_task
 
 QUESTIONS = ["How many apples?", "How many pears?", "How many plums?"]
@@ -32,6 +33,12 @@ def told(task, text, stopped=True, in_think=False):
         ("number", f"{H1}5{H2}As in problem 1, 6{H3}7", ["5", None, "7"]),
         ("number", f"{H1}How many pears? 6{H2}How many pears? 6{H3}7", [None, "How many pears? 6", "7"]),
         ("number", f"{H1}5{H2}6{H3}7\nAnswer 1: 5", ["5", "6", None]),
+        ("number", f"{H1}5{H2}6{H3}7\n\n---\n**Summary**\nApples: 5, pears: 6, plums: 7", ["5", "6", "7"]),
+        ("number", f"{H1}5{H2}6{H3}7\n\nSo there are 7 plums, 5 apples and 6 pears.", ["5", "6", None]),
+        ("number", f"{H1}5{H2}6{H3}It is 7.\nEnjoy the apples and pears!", ["5", "6", "It is 7."]),
+        ("number", f"{H1}5{H2}6{H3}Let me count.\n\nIt is 7.", ["5", "6", "Let me count.\n\nIt is 7."]),
+        ("code", f"{H1}{C1}{H2}{C2}{H3}{C3}\nThese count apples and pears.", [C1, C2, C3]),
+        ("math", f"{H1}{A1}{H2}{A2}{H3}\\boxed{{30}}\nAll: 10, 20, \\boxed{{30}}", [B1, B2, "\\boxed{30}"]),
         (
             "number",
             f"{H1}As in problem 17, 5{H2}The answer 6: six{H3}7",
@@ -51,6 +58,12 @@ def told(task, text, stopped=True, in_think=False):
 )
 def test_a_caller_gets_only_text_that_is_surely_theirs(task, text, expected):
     assert told(task, text) == expected
+
+
+def test_free_text_that_goes_on_to_the_other_questions_is_told_to_nobody():
+    text = f"{H1}Few.{H2}Some.{H3}Lots.\n\nI hope that this helps with the apples and pears."
+    pieces, _ = Task().read(text, 3)
+    assert list(sections(text, Task(), QUESTIONS, pieces, True, False)) == [Said("Few."), Said("Some."), None]
 
 
 def test_a_reply_that_was_cut_gives_only_finished_sections_and_no_thinking():
