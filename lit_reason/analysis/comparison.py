@@ -1,5 +1,6 @@
 """Two evaluations compared: the verdict, what it rests on, and what could make it mislead."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -12,7 +13,7 @@ import yaml
 from lit_reason.analysis.frontier import Point, on_frontier
 from lit_reason.analysis.halves import unseen
 from lit_reason.analysis.intervals import Estimate
-from lit_reason.analysis.pairing import Pairs, pair
+from lit_reason.analysis.pairing import Pairs, Unpaired, pair
 from lit_reason.analysis.scores import Scores, by_problem, score
 from lit_reason.analysis.slices import Slice
 from lit_reason.analysis.standing import Standing
@@ -30,7 +31,6 @@ from lit_reason.analysis.wording import (
     some_of,
     strict_json,
 )
-from lit_reason.errors import require
 from lit_reason.storage.evaluation import Evaluation, describe_changes, what_changed
 from lit_reason.storage.run_folder import RunFolder
 from lit_reason.terminal import one_line, table
@@ -52,8 +52,22 @@ class Comparison:
     margin: float
     verdict: Verdict
     notes: list[str]
-    confounding: str = ""  # the settings that make the two not comparable
     standing: Standing | None = None  # against the free alternatives
+
+    @property
+    def outcome(self) -> str:
+        """`shown`, `worse` or `inconclusive`."""
+        return self.verdict.outcome.name.lower()
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `compare --json` prints."""
+        return json.loads(comparison_json(self))
+
+    def __str__(self) -> str:
+        return comparison_text(self, None, 0)
+
+    def __repr__(self) -> str:
+        return f"Comparison({self.verdict.reasons[0]!r})"
 
 
 def compare(
@@ -71,16 +85,16 @@ def compare(
     base_scores, tuned_scores = score(base), score(tuned)
     paired = pair(base_scores, tuned_scores)
     pairs = unseen(paired, set_aside) if set_aside else paired
-    require(len(pairs), "no problem is left to judge on once a run is chosen: evaluate more, or compare one run")
+    if not len(pairs):
+        raise Unpaired("no problem is left to judge on once a run is chosen: evaluate more, or compare one run")
     verdict = judge(pairs, margin, columns, [pair(score(before), score(after)) for before, after in others])
     pairs = covered(pairs)
     verdict = _unless_cut_short(base, tuned, pairs, verdict, margin)
     changes = _changed_settings(base, tuned)
     old, new = base.settings.made_by, tuned.settings.made_by
     content = what_changed(old, new)
-    fair = [*_FAIR, "top_p"] if base.settings.temperature == tuned.settings.temperature == 0 else [*_FAIR]
-    harmless = [text for name, text in changes.items() if name in fair]
-    if confounding := "; ".join(text for name, text in changes.items() if name not in (*fair, *_MODEL)):
+    harmless = [text for name, text in changes.items() if name in _fair(base, tuned)]
+    if confounding := confounding_of(base, tuned):
         cure = "To settle it, evaluate both with the same settings."
         verdict = overruled(verdict, f"the evaluations are not comparable, because {confounding}", cure)
     notes = [f"These settings differ, which is allowed: {'; '.join(harmless)}."] if harmless else []
@@ -106,7 +120,17 @@ def compare(
     if pairs.bootstrap().prompts * largest_aligned_block < pairs.clusters():
         cause = "The sides grouped problems differently, or related problems tie their prompts together"
         notes.append(f"{cause}, so the intervals are wide. Give both the same seed and the same file, with no copies.")
-    return Comparison(base, tuned, pairs, margin, verdict, notes, confounding)
+    return Comparison(base, tuned, pairs, margin, verdict, notes)
+
+
+def confounding_of(base: Evaluation, tuned: Evaluation) -> str:
+    """The settings that make the two not comparable."""
+    allowed = (*_fair(base, tuned), *_MODEL)
+    return "; ".join(text for name, text in _changed_settings(base, tuned).items() if name not in allowed)
+
+
+def _fair(base: Evaluation, tuned: Evaluation) -> list[str]:
+    return [*_FAIR, "top_p"] if base.settings.temperature == tuned.settings.temperature == 0 else [*_FAIR]
 
 
 def same_model(one: Evaluation, other: Evaluation) -> bool:
@@ -182,7 +206,7 @@ def _prompt_changes(base: Evaluation, tuned: Evaluation) -> str:
 
 def comparison_json(comparison: Comparison, prices: Prices | None = None, shown: Sequence[Point] = ()) -> str:
     pairs, verdict = comparison.pairs, comparison.verdict
-    record = {"verdict": verdict.outcome.name.lower(), "reasons": verdict.reasons, "notes": comparison.notes}
+    record = {"verdict": comparison.outcome, "reasons": verdict.reasons, "notes": comparison.notes}
     sizes = {"distinct_problems": pairs.clusters(), "problems_needed": verdict.problems_needed}
     scope = {"coverage": verdict.coverage, "doubts": verdict.doubts, "not_checked": verdict.not_checked}
     scope["slices"] = list(map(_slice_record, verdict.slices))
@@ -276,8 +300,8 @@ def comparison_tables(comparison: Comparison, prices: Prices | None = None) -> l
     overall = [
         ["", "base", "tuned", "change"],
         row("accuracy", "accuracy", percent, points(figures["accuracy_change"])),
-        row("tokens a problem", "tokens_per_problem", amount, relative(figures["token_ratio"])),
-        row("tokens a correct answer", "tokens_per_correct", amount),
+        row("tokens per problem", "tokens_per_problem", amount, relative(figures["token_ratio"])),
+        row("tokens per correct answer", "tokens_per_correct", amount),
         row("truncated", "truncated", percent, points(figures["truncated_change"])),
     ]
     overall += [row("cost of 1,000 correct", "cost_of_1000_correct", money)] if prices else []

@@ -83,7 +83,7 @@ def changes(base: Point, other: Point) -> tuple[Estimate, Estimate]:
 def points_table(found: Sequence[Point], base: Point) -> Table:
     """A star marks the frontier."""
     best = [id(each) for each in on_frontier(found)]
-    rows = [["* frontier", "accuracy", "tokens a problem", "change in accuracy", "change in tokens"]]
+    rows = [["* frontier", "accuracy", "tokens per problem", "change in accuracy", "change in tokens"]]
     for each in found:
         accuracy, tokens = changes(base, each)
         changed = ["", ""] if each is base else [points(accuracy), relative(tokens)]

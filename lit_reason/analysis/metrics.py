@@ -85,7 +85,7 @@ def summary_text(evaluation: Evaluation) -> str:
 
 def summary_tables(overall: Summary, sets: dict[str, Summary]) -> list[Table]:
     named = [*sets.items(), *([("all sets", overall)] if len(sets) > 1 else [])]
-    main = [["set", "problems", "accuracy", "tokens a problem", "tokens a correct answer", "truncated", "unscored"]]
+    main = [["set", "problems", "accuracy", "tokens per problem", "tokens per correct answer", "truncated", "unscored"]]
     for name, s in named:
         measured = [percent(s.accuracy), amount(s.tokens), amount(s.tokens_per_correct), percent(s.truncated)]
         main.append([name, f"{s.problems:,}", *measured, f"{s.unscored:,}"])

@@ -7,7 +7,11 @@ import numpy as np
 
 from lit_reason.analysis.intervals import Bootstrap
 from lit_reason.analysis.scores import Scores, linked
-from lit_reason.errors import require
+from lit_reason.errors import UserError
+
+
+class Unpaired(UserError):
+    """Two evaluations have no problem to be compared on."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,8 @@ def pair(base: Scores, tuned: Scores) -> Pairs:
         for index, key in enumerate(_keys(base, same_set, with_context)):
             if index not in partners and waiting[key]:
                 partners[index] = waiting[key].popleft()
-    require(partners, "the evaluations share no question, gold and context: evaluate both on the same --data.val")
+    if not partners:
+        raise Unpaired("the evaluations share no question, gold and context: evaluate both on the same --data.val")
     base_order, tuned_order = np.array(sorted(partners.items())).T
     return Pairs(base[base_order], tuned[tuned_order])
 

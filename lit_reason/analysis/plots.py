@@ -19,7 +19,9 @@ from lit_reason.analysis.frontier import Point, on_frontier
 from lit_reason.analysis.intervals import Estimate
 from lit_reason.analysis.metrics import Summary
 from lit_reason.analysis.runs import Run, ScalePoint, Series
+from lit_reason.analysis.slices import Slice
 from lit_reason.analysis.traces import LengthBins, Reflection
+from lit_reason.storage.ownership import PNG_METADATA
 from lit_reason.terminal import one_line
 
 _STYLE = {
@@ -36,13 +38,18 @@ _STYLE = {
 _CURVES = {  # title: the columns drawn solid and dashed, and whether they are shares
     "Reward": (["train/reward"], False),
     "Accuracy (dashed: validation)": (["train/accuracy", "val/accuracy"], True),
-    "Tokens a problem (dashed: validation)": (["train/tokens_per_problem", "val/tokens_per_problem"], False),
+    "Tokens per problem (dashed: validation)": (["train/tokens_per_problem", "val/tokens_per_problem"], False),
     "Entropy": (["train/entropy"], False),
     "Budget in tokens": (["budget/tokens"], False),
     "Truncated rollouts": (["train/truncated"], True),
     "Simple share (dashed: Hard)": (["pass_ratio/simple", "pass_ratio/hard"], True),
     "EMA of the pass ratio": (["pass_ratio/ema"], True),
     "Seconds a step": (["time/step"], False),
+}
+_STATES = {  # each has its own marker too, for readers who see no colour
+    "harmed": {"color": "#cf222e", "marker": "X", "label": "harmed"},
+    "held": {"color": "#1a7f37", "marker": "o", "label": "held"},
+    "unresolved": {"color": "0.45", "marker": "s", "label": "too small to tell"},
 }
 _STEADY = ("val/accuracy", "val/tokens_per_problem", "budget/tokens", "pass_ratio/ema")  # drawn without smoothing
 
@@ -53,7 +60,7 @@ def _as_png(draw: Callable[..., Figure]) -> Callable[..., bytes]:
         with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the page's tables spell such names out
             png = io.BytesIO()
-            draw(*data).savefig(png, format="png", dpi=130)
+            draw(*data).savefig(png, format="png", dpi=130, metadata=PNG_METADATA)
         return png.getvalue()
 
     return render
@@ -75,7 +82,7 @@ def tradeoff_plot(summaries: Mapping[str, Mapping[str, Summary]], runs: Sequence
             if first in places and last in places:
                 arrow = {"arrowstyle": "->", "color": "0.5", "shrinkA": 6, "shrinkB": 6}
                 panel.annotate("", places[last], places[first], arrowprops=arrow)
-        panel.set(title=_label(name, 40), xlabel="tokens a problem", ylabel="accuracy")
+        panel.set(title=_label(name, 40), xlabel="tokens per problem", ylabel="accuracy")
         panel.set_xlim(0, panel.get_xlim()[1] * 1.05)
         _as_shares(panel)
     return figure
@@ -99,11 +106,30 @@ def frontier_plot(found: Sequence[Point]) -> Figure:
         panel.errorbar(*place, _errors([each.accuracy]), _errors([each.tokens]), **look, capsize=2, elinewidth=0.7)
         offset = (5, 6) if number % 2 else (5, -13)  # neighbours take turns, so that their names stay apart
         panel.annotate(_label(each.name, 40), place, offset, textcoords="offset points", color=look["color"])
-    panel.set(xlabel="tokens a problem", ylabel="accuracy")
+    panel.set(xlabel="tokens per problem", ylabel="accuracy")
     panel.set_xlim(0, panel.get_xlim()[1] * 1.1)
     _as_shares(panel)
     if lines:
         panel.legend(loc="lower right")
+    return figure
+
+
+@_as_png
+def slices_plot(slices: Sequence[Slice], overall: Estimate, margin: float) -> Figure:
+    figure = Figure(figsize=(11, 1.4 + 0.26 * (len(slices) + 1)), layout="constrained")
+    panel = figure.add_subplot()
+    panel.axvline(0, color="0.3", linewidth=0.8)
+    panel.axvline(-100 * margin, color="#cf222e", linestyle="--", linewidth=1, label="the margin")
+    panel.errorbar(100 * overall.value, 0, xerr=100 * _errors([overall]), color="black", marker="D", capsize=3)
+    for state, look in _STATES.items():
+        if places := [place for place, each in enumerate(slices, 1) if each.state == state]:
+            changes = [slices[place - 1].accuracy_change for place in places]
+            values = [100 * each.value for each in changes]
+            panel.errorbar(values, places, xerr=100 * _errors(changes), linestyle="", capsize=3, **look)
+    names = [f"{_label(each.name, 70)} ({len(each.members):,})" for each in slices]
+    panel.set_yticks(range(len(slices) + 1), ["all problems", *names])
+    panel.set(xlabel="change in accuracy, in points", ylim=(len(slices) + 0.7, -0.7))
+    figure.legend(loc="outside lower center", ncols=4)
     return figure
 
 
@@ -149,7 +175,7 @@ def scaling_plot(curve: Sequence[ScalePoint]) -> Figure:
                 panel.errorbar(list(map(x, line)), [each.value for each in found], _errors(found), **look)
         keys = [Line2D([], [], ls="", **_look(index) | grey) for index in range(len(others))]
         top.legend(keys, others, ncols=min(len(others), 3), loc="lower center", bbox_to_anchor=(0.5, 1))
-        for panel, name in ((top, "accuracy"), (bottom, "tokens a problem")):
+        for panel, name in ((top, "accuracy"), (bottom, "tokens per problem")):
             panel.set(xlabel=title, ylabel=name, xticks=sorted(set(map(x, curve))))
         bottom.set_ylim(bottom=0)
         _as_shares(top)

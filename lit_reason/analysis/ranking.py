@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from lit_reason.analysis.comparison import Comparison, compare
+from lit_reason.analysis.comparison import Comparison, compare, confounding_of
 from lit_reason.analysis.frontier import Point, best_on_half, shared_points
 from lit_reason.analysis.halves import among, choosing_half
 from lit_reason.analysis.scores import known_mean
@@ -21,7 +21,11 @@ class Ranking:
 
 
 def rank(
-    base: tuple[str, Evaluation], tuned: Mapping[str, Evaluation], free: Mapping[str, Evaluation], margin: float
+    base: tuple[str, Evaluation],
+    tuned: Mapping[str, Evaluation],
+    free: Mapping[str, Evaluation],
+    margin: float,
+    columns: Collection[str] = (),
 ) -> Ranking:
     """One verdict. Of several tuned models, one is chosen on half of the problems and judged on the rest."""
     name = next((name for name, each in free.items() if each.folder.resolve() == base[1].folder.resolve()), None)
@@ -34,7 +38,7 @@ def rank(
         choosing = among(start.scores, half := choosing_half(start.scores))
         most_accurate = max(candidates, key=lambda each: known_mean(each.scores.accuracy[choosing]))
         chosen = best_on_half(start, candidates, margin) or most_accurate
-    result = compare(base[1], chosen.evaluation, margin, set_aside=half)
+    result = compare(base[1], chosen.evaluation, margin, half, columns)
     if half and (needed := result.verdict.problems_needed):
         result = _with_reason(result, f"Half of the problems go to choosing a run, so evaluate about {2 * needed:,}.")
     result = against_free(result, free, half)
@@ -51,7 +55,7 @@ def against_free(result: Comparison, free: Mapping[str, Evaluation], half: Colle
     if not free:
         return result
     base = next(iter(free.values()))
-    if confounding := compare(base, result.tuned, result.margin).confounding:
+    if confounding := confounding_of(base, result.tuned):
         cure = "Run `baselines` with the flags of the trained model's evaluation."
         return _with_reason(result, f"The free alternatives cannot be compared with it, because {confounding}. {cure}")
     if base.settings.policy != result.base.settings.policy:

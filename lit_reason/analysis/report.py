@@ -1,6 +1,7 @@
 """One self-contained HTML page for one or more runs, and its plots as PNG files."""
 
 import base64
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,19 @@ from lit_reason.analysis import comparison, plots, scaling, wording
 from lit_reason.analysis.examples import before_and_after, on_their_own
 from lit_reason.analysis.frontier import Point, points_table, shared_points
 from lit_reason.analysis.metrics import summarise, summary_tables
+from lit_reason.analysis.pairing import Unpaired
 from lit_reason.analysis.ranking import against_free, rank
 from lit_reason.analysis.runs import Run
 from lit_reason.analysis.scores import score
 from lit_reason.analysis.traces import length_bins, reflection
-from lit_reason.errors import UserError, require
+from lit_reason.errors import require
 from lit_reason.storage.evaluation import Evaluation
 from lit_reason.storage.files import replace_file
+from lit_reason.storage.ownership import PNG_MARK, require_own
 from lit_reason.terminal import printable
 
 PAGE = "report.html"
+_SLICES_DRAWN = 40
 _FREE_BASE = "the model as it is"
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -35,11 +39,18 @@ Sections = dict[str, list[str | wording.Table]]  # paragraphs and tables, by hea
 
 
 def write_report(
-    runs: list[Run], output: Path, margin: float, frontier: list[Point] | None = None, sections: Sections | None = None
+    runs: list[Run],
+    output: Path,
+    margin: float,
+    columns: Sequence[str] = (),
+    frontier: list[Point] | None = None,
+    sections: Sections | None = None,
+    judged: Contrasts | None = None,
+    title: str = "",
 ) -> Path:
     """Write the page and its plots into `output`, and return the page's path.
 
-    `frontier` takes the place of the runs' own points, and `sections` follow the verdict.
+    `frontier` and `judged` take the place of the runs' own points and verdicts, and `sections` follow the verdicts.
     """
     evaluations = {label: evaluation for run in runs for label, evaluation in run.evaluations.items()}
     summaries = {label: summarise(evaluation) for label, evaluation in evaluations.items()}
@@ -49,13 +60,16 @@ def write_report(
     offered = [run for run in runs if run.baselines]
     require(len(offered) <= 1, "two folders of `baselines` were given: give the one of the starting model")
     free = offered[0].baselines if offered else {}
-    contrasts, notes = _contrasts(runs, evaluations, free, margin)
-    points, choice = (frontier, None) if frontier else _frontier(runs, free, margin)
+    contrasts, notes = (judged, []) if judged else _contrasts(runs, evaluations, free, margin, columns)
+    points, choice = (frontier, None) if frontier else _frontier(runs, free, margin, columns)
     shown: dict[tuple[str, ...], Any] = {labels: before_and_after(result) for labels, result in contrasts.items()}
     alone = [label for label in evaluations if not any(label in labels for labels in contrasts)]
     shown |= {(label,): on_their_own(evaluations[label]) for label in alone}
 
     pictures = {"frontier": plots.frontier_plot(points)} if points else {}
+    for number, result in enumerate(contrasts.values(), 1):
+        if worst := comparison.worst_first(result.verdict.slices)[:_SLICES_DRAWN]:
+            pictures[f"slices-{number}"] = plots.slices_plot(worst, result.verdict.accuracy_change, margin)
     if evaluations:
         pictures["accuracy-tokens"] = plots.tradeoff_plot({label: sets for label, (_, sets) in summaries.items()}, runs)
     if trained := [run for run in runs if {"train/reward", "train/accuracy"} & run.metrics.keys()]:
@@ -68,7 +82,7 @@ def write_report(
         pictures["reflection"] = plots.reflection_plot(reflections)
 
     page = _TEMPLATES.get_template("report.html.jinja").render(
-        title=", ".join(run.name for run in runs),
+        title=title or ", ".join(run.name for run in runs),
         notes=[note for run in runs for note in run.notes] + notes,
         pictures={name: base64.b64encode(png).decode() for name, png in pictures.items()},
         contrasts=contrasts,
@@ -82,14 +96,24 @@ def write_report(
         reflections=[[label, *found.cells()] for label, found in reflections.items()],
         examples=shown,
     )
+    _require_own_files(output, list(pictures))
     for name, png in pictures.items():
         replace_file(output / f"{name}.png", png)
     replace_file(output / PAGE, page)
     return output / PAGE
 
 
+def _require_own_files(output: Path, pictures: list[str]) -> None:
+    """An earlier release's plots bear no mark, but its page holds them."""
+    require_own(output / PAGE, b"<title>lit-reason: ")
+    earlier = (output / PAGE).read_bytes() if (output / PAGE).is_file() else b""
+    for path in (output / f"{name}.png" for name in pictures):
+        if not (path.is_file() and base64.b64encode(path.read_bytes()) in earlier):
+            require_own(path, PNG_MARK)
+
+
 def _frontier(
-    runs: list[Run], free: dict[str, Evaluation], margin: float
+    runs: list[Run], free: dict[str, Evaluation], margin: float, columns: Sequence[str]
 ) -> tuple[list[Point], comparison.Comparison | None]:
     """The points on the problems that all share, and if one of several runs must be chosen, the verdict on it."""
     ends = [list(run.evaluations.items()) for run in runs if run.evaluations]
@@ -98,9 +122,9 @@ def _frontier(
     base = ends[0][0] if not free or _starts_with_base(runs, free) else ("base", free["base"])
     tuned = {label: each for label, each in (own[-1] for own in ends) if each is not base[1]}
     try:
-        choice = rank(base, tuned, free, margin).comparison if len(tuned) > 1 else None
+        choice = rank(base, tuned, free, margin, columns).comparison if len(tuned) > 1 else None
         return shared_points(free or dict([base]), tuned), choice
-    except UserError:  # they share no problem, which the notes on their contrasts say
+    except Unpaired:  # they share no problem, which the notes on their contrasts say
         return shared_points(free, {}) if free else [], None
 
 
@@ -111,7 +135,11 @@ def _starts_with_base(runs: list[Run], free: dict[str, Evaluation]) -> bool:
 
 
 def _contrasts(
-    runs: list[Run], evaluations: dict[str, Evaluation], free: dict[str, Evaluation], margin: float
+    runs: list[Run],
+    evaluations: dict[str, Evaluation],
+    free: dict[str, Evaluation],
+    margin: float,
+    columns: Sequence[str],
 ) -> tuple[Contrasts, list[str]]:
     """Each later run against the first, then each run's start against its end: what `compare` would say."""
     labels = [list(run.evaluations) for run in runs if run.evaluations]
@@ -122,9 +150,9 @@ def _contrasts(
     contrasts, notes = {}, []
     for base, tuned in wanted:
         try:
-            contrasts[base, tuned] = comparison.compare(evaluations[base], evaluations[tuned], margin)
+            contrasts[base, tuned] = comparison.compare(evaluations[base], evaluations[tuned], margin, columns=columns)
             contrasts[base, tuned] = against_free(contrasts[base, tuned], free)
-        except UserError:
+        except Unpaired:
             other = "the free alternatives" if (base, tuned) in contrasts else base
             notes.append(f"{other} and {tuned} share no problem, so they are not compared.")
     return contrasts, notes

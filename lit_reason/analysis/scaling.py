@@ -88,7 +88,7 @@ def _candidates(
 
 
 def curve_table(curve: list[ScalePoint]) -> Table:
-    rows = [["model", "N", "budget", "accuracy", "tokens a problem", "truncated", "unscored"]]
+    rows = [["model", "N", "budget", "accuracy", "tokens per problem", "truncated", "unscored"]]
     for point in curve:
         measured = [percent(point.accuracy), amount(point.tokens), percent(point.truncated), str(point.scores.unscored)]
         rows.append([point.model, str(point.problems_per_prompt), f"{point.budget:,}", *measured])

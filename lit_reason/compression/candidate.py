@@ -1,7 +1,7 @@
 """The export of a `compress`. It is made first and then judged, so the verdict is about the weights that are served."""
 
 import shutil
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from lit_reason.analysis.comparison import Comparison
@@ -59,7 +59,7 @@ def hand_over(folder: Folder, result: Comparison) -> bool:
         return False
     state = folder.read()
     if state and state.fidelity and folder.candidate.is_dir():
-        trained = replace(read_trained(folder.checkpoint, None, folder.trust), judged=result)
+        trained = read_trained(folder.checkpoint, None, folder.trust)
         replace_file(
             folder.candidate / "README.md", model_card(trained, Fidelity(**state.fidelity), False, SERVED_TYPE)
         )

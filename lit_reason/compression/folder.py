@@ -116,9 +116,6 @@ class Folder:
         text = json.dumps({"version": FORMAT_VERSION, **asdict(state)}, indent=2, default=str)
         replace_file(self.path / STATE_FILE, text + "\n")
 
-    def clear_from(self, part: str) -> None:
-        """Nothing is removed."""
-
     def claim(self, state: State, *parts: str) -> None:
         """Call this before a part is first written: the user may have made one of that name since the run began."""
         foreign = self._foreign(state, parts)

@@ -1,4 +1,4 @@
-"""The one free alternative that is put on the judging set, and how the trained model stands against it."""
+"""The one free alternative that is put on the test set, and how the trained model stands against it."""
 
 from collections.abc import Mapping
 
@@ -15,9 +15,9 @@ _ABOUT_AS_CHEAP = 1.2  # times the trained model's tokens
 
 
 def choose_rival(free: Mapping[str, Evaluation], trained_tokens: float, margin: float) -> str | None:
-    """The likeliest to do as well as training, by the choosing set alone. None if no alternative could."""
+    """The likeliest to do as well as training, by the validation set alone. None if no alternative could."""
     base, *others = shared_points(free, {})
-    # The choosing set is small, so an alternative is out only if it is clearly beyond the margin.
+    # The validation set is small, so an alternative is out only if it is clearly beyond the margin.
     possible = [
         each
         for each in others
@@ -40,7 +40,7 @@ def cheapest_share(free: Mapping[str, Evaluation], margin: float) -> float:
 
 
 def standing_against(rival: Point, trained: Point) -> Standing:
-    """On the whole judging set, which had no part in choosing either. The words are those of `compare --json`."""
+    """On the whole test set, which had no part in choosing either. The words are those of `compare --json`."""
     accuracy, tokens = changes(rival, trained)
     if accuracy.low > 0:
         outcome = "ahead"
@@ -52,18 +52,18 @@ def standing_against(rival: Point, trained: Point) -> Standing:
 
 
 def why_no_rival(base: Point, *others: Point) -> str:
-    """The points are those of the choosing set."""
+    """The points are those of the validation set."""
     if not (saving := [each for each in others if each.tokens.value < base.tokens.value]):
         return "No free alternative that was tried saves any tokens." if others else "No free alternative was measured."
     best = max(saving, key=lambda each: each.accuracy.value)
     return (
-        "No free alternative that was tried saves tokens and keeps accuracy. On the choosing set the nearest, "
+        "No free alternative that was tried saves tokens and keeps accuracy. On the validation set the nearest, "
         f"{best.name}, got {best.accuracy.value:.0%} right, and the starting model {base.accuracy.value:.0%}."
     )
 
 
 def against_rival(base: Point, rival: Point, trained: Point, margin: float) -> str:
-    """The points are those of the judging set. To beat a rival that has itself failed is no merit."""
+    """The points are those of the test set. To beat a rival that has itself failed is no merit."""
     standing, own = standing_against(rival, trained), compare(base.evaluation, rival.evaluation, margin).verdict
     accuracy, tokens, name = standing.accuracy_change, standing.token_ratio, f"{rival.name} ({flags_of(rival, base)})"
     figures = f"accuracy {points(accuracy)}, tokens {relative(tokens)}"
@@ -76,7 +76,7 @@ def against_rival(base: Point, rival: Point, trained: Point, margin: float) -> s
         )
     if not _keeps(base, rival, own.accuracy_change.value, margin):
         return (
-            f"The most promising free alternative, {name}, did not keep accuracy on the judging set. "
+            f"The most promising free alternative, {name}, did not keep accuracy on the test set. "
             f"Against the starting model: {own_figures}."
         )
     if standing.standing == "ahead":

@@ -1,18 +1,27 @@
-"""Three sets that share no problem: one to train on, one to choose a checkpoint on, and one to judge on."""
+"""Three sets with no related problems between them: the training, validation and test sets.
 
+Stored files call the validation set `choosing` and the test set `judging`. Their `test` is --data.test.
+"""
+
+import copy
+import itertools
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 
 from lit_reason.compression.sizes import MOST_SAMPLES, Size, judging_size, problems_needed
+from lit_reason.data.clusters import clustered
 from lit_reason.data.datamodule import ProblemDataModule
-from lit_reason.data.holdout import Holdout, rank_of
+from lit_reason.data.holdout import Holdout, cluster_rank, rank_of
 from lit_reason.errors import require
 from lit_reason.records import Problem
 from lit_reason.settings import EvalProtocol
-from lit_reason.tasks import Task
+from lit_reason.tasks import MathTask, Task
+from lit_reason.tasks.instructions import SET_NAME, InstructionsTask, instruction_problems
 from lit_reason.tasks.packing import require_packable
 
 Sets = dict[str, list[Problem]]  # by the name of their source
+Cluster = list[tuple[str, Problem]]  # one copy of each of its problems, with the name of its source
 
 # The most that choosing and judging take: of the training data, and of a --data.val that is the user's own.
 _OF_TRAIN, _OF_VAL = (0.1, 0.4), (0.2, 1.0)
@@ -29,6 +38,12 @@ class Split:
     choosing_size: Size
     judging_size: Size
     holdout: Holdout | None  # for checkpoints, so that a later `validate` takes no problem that was trained on
+    general: Sets = field(default_factory=dict)  # the shipped instructions
+
+    @property
+    def other_skills(self) -> dict[str, Sets]:
+        """The sets that are slices of the verdict but have no say in the saving, by the name of their folder."""
+        return {name: sets for name, sets in (("test", self.test), ("general", self.general)) if sets}
 
     @property
     def named(self) -> dict[str, Sets]:
@@ -39,33 +54,71 @@ def count(sets: Sets) -> int:
     return sum(map(len, sets.values()))
 
 
-def lowest(sets: Sets, stop: int | None = None, start: int = 0) -> Sets:
-    """One copy of each problem, in order of a hash of its content, from place `start` to place `stop`."""
-    distinct = {_rank(problem): (name, problem) for name in reversed(sets) for problem in reversed(sets[name])}
-    chosen = [distinct[rank] for rank in sorted(distinct)[start:stop]]
-    return {name: own for name in sets if (own := [problem for source, problem in chosen if source == name])}
+def lowest(sets: Sets, stop: int) -> Sets:
+    """The first problems in order of a hash of their content, from as many clusters as can be."""
+    return _in_turn(sets, _clusters(sets), stop)
 
 
 def split_sets(train: Sets, val: Sets, test: Sets, from_train: bool, margin: float, protocol: EvalProtocol) -> Split:
-    """The held-out problems come from `val`, and also from `train` if `from_train` is set."""
-    pool = lowest(val | train if from_train else val)
-    flag, least, total = "--data.train" if from_train else "--data.val", 2 + from_train, count(pool)
-    require(total >= least, f"{flag} has {total} distinct problem(s), too few to choose and to judge on: add problems")
-    to_choose, to_judge = (max(int(share * total), 1) for share in (_OF_TRAIN if from_train else _OF_VAL))
+    """The held-out problems come from `val`, and also from `train` if `from_train` is set. No cluster is split."""
+    # The usual holdout stays out of training too, as `validate` would evaluate the exported model on it.
+    usual = Holdout("cluster").split(train)[0] if from_train else train
+    trainable = {_rank(problem) for problems in usual.values() for problem in problems}
+    train, val, test = _clustered_together(train, val, test)
+    pool = val | train if from_train else val
+    clusters = _clusters(pool)
+    flag = "--data.train" if from_train else "--data.val"
+    require(
+        len(clusters) >= 2 + from_train,
+        f"{flag} has {len(clusters)} distinct problem(s), where related ones count as one, which is too few for a "
+        "validation set and a test set: add problems",
+    )
+    to_choose, to_judge = (max(int(share * len(clusters)), 1) for share in (_OF_TRAIN if from_train else _OF_VAL))
     samples = range(protocol.samples, max(protocol.samples, MOST_SAMPLES if protocol.temperature else 1) + 1)
-    chosen = min(to_choose, _MOST_TO_CHOOSE, max(problems_needed(margin) // 4, _FEWEST_TO_CHOOSE))
+
+    wanted = min(_MOST_TO_CHOOSE, max(problems_needed(margin) // 4, _FEWEST_TO_CHOOSE))
+    first = min(to_choose, wanted)
+    choosing = _in_turn(pool, clusters[:first], wanted)
+    chosen = count(choosing)
     choosing_size = Size(chosen, min(max(math.ceil(_FEWEST_REPLIES / chosen), samples[0]), samples[-1]))
-    size = judging_size(min(to_judge, total - chosen), margin, samples)
-    choosing, judging = lowest(pool, chosen), lowest(pool, chosen + size.problems, chosen)
-    held = {_rank(problem) for sets in (choosing, judging) for problems in sets.values() for problem in problems}
-    holdout = Holdout(cutoffs=dict.fromkeys(train, max(held))) if from_train else None
-    held |= {_rank(problem) for sets in (val, test) for problems in sets.values() for problem in problems}
-    # The usual holdout stays out too, as `validate` would evaluate the exported model on it.
-    train = Holdout().split(train)[0] if from_train else train
-    training = {name: [problem for problem in own if _rank(problem) not in held] for name, own in train.items()}
+
+    size = judging_size(min(to_judge, len(clusters) - first), margin, samples)
+    judging = _in_turn(pool, clusters[first : first + size.problems], problems_needed(margin, samples[0]))
+    # One sample says which problems the starting model finds easy, and only another can say what became of them.
+    size = Size(count(judging), max(size.samples, min(2, samples[-1])))
+
+    held = [problem for sets in (choosing, judging) for problems in sets.values() for problem in problems]
+    taken = {problem.cluster for problem in itertools.chain(held, *val.values(), *test.values())}
+    training = {
+        name: [problem for problem in own if problem.cluster not in taken and _rank(problem) in trainable]
+        for name, own in train.items()
+    }
     for name, problems in training.items():
         require(problems, f"every problem of {name} is held out, or is in --data.val or --data.test: add others")
-    return Split(training, choosing, judging, test, choosing_size, size, holdout)
+    return Split(
+        training, choosing, judging, test, choosing_size, size, Holdout.of(train, held) if from_train else None
+    )
+
+
+def _clustered_together(*parts: Sets) -> list[Sets]:
+    """A problem may be related to one in another part, and the parts may use the same names."""
+    found = clustered({f"{number}/{name}": own for number, sets in enumerate(parts) for name, own in sets.items()})
+    return [{name: found[f"{number}/{name}"] for name in sets} for number, sets in enumerate(parts)]
+
+
+def _clusters(sets: Sets) -> list[Cluster]:
+    """In order of a hash. One with most of the problems comes last, so that it is left to train on."""
+    distinct = {_rank(problem): (name, problem) for name in reversed(sets) for problem in reversed(sets[name])}
+    members: dict[float, Cluster] = defaultdict(list)
+    for rank in sorted(distinct):
+        members[cluster_rank(distinct[rank][1])].append(distinct[rank])
+    return [members[rank] for rank in sorted(members, key=lambda rank: (2 * len(members[rank]) > len(distinct), rank))]
+
+
+def _in_turn(sets: Sets, clusters: list[Cluster], most: int) -> Sets:
+    """A problem from each cluster, then a second from each, and so on."""
+    chosen = list(itertools.islice(filter(None, itertools.chain.from_iterable(itertools.zip_longest(*clusters))), most))
+    return {name: own for name in sets if (own := [problem for source, problem in chosen if source == name])}
 
 
 def _rank(problem: Problem) -> float:
@@ -73,9 +126,10 @@ def _rank(problem: Problem) -> float:
 
 
 class SplitDataModule(ProblemDataModule):
-    """Validates on the choosing set. The first stage reads the sources, and the later ones take its split."""
+    """The first stage reads the sources, and the later ones take its split."""
 
     margin: float
+    general_instructions = True
     earlier: "SplitDataModule | None" = None
     split: Split
     tasks: dict[str, Task]
@@ -95,10 +149,12 @@ class SplitDataModule(ProblemDataModule):
             self.prepare_training()
 
     def evaluate_on(self, sets: Sets, samples: int) -> None:
+        if sets is self.split.general:
+            self.tasks[SET_NAME] = InstructionsTask()
         self.eval_sets, self.protocol.samples = sets, samples
 
     def check_packing(self, size: int) -> None:
-        """A packing that wins on the choosing set is put on the judging set, and must not fail there."""
+        """A packing that wins on the validation set is put on the test set, and must not fail there."""
         for sets in (self.split.choosing, self.split.judging) if size > 1 else ():
             for name, problems in sets.items():
                 require_packable(problems, name)
@@ -113,4 +169,13 @@ class SplitDataModule(ProblemDataModule):
         for sets in (split.choosing, split.judging, test) if self.protocol.problems_per_prompt > 1 else ():
             for name, problems in sets.items():
                 require_packable(problems, name)
-        return split
+        self.check_slices(split.judging)
+        for problems in test.values():
+            self._give_own_prompt(problems[0].source)
+        return replace(split, general={SET_NAME: instruction_problems()}) if self.general_instructions else split
+
+    def _give_own_prompt(self, source: str) -> None:
+        """The instruction of the training task would spoil another skill. That of `math` only sets a format."""
+        if not (isinstance(self.task, MathTask) and isinstance(self.tasks[source], MathTask)):
+            self.tasks[source] = copy.copy(self.tasks[source])
+            self.tasks[source].own_prompt = True

@@ -48,7 +48,7 @@ def judging_size(available: int, margin: float, samples: range) -> Size:
 
 
 def shortfall(size: Size, margin: float) -> str | None:
-    """What a judging set can show, if that is less than was asked for."""
+    """What a test set can show, if that is less than was asked for."""
     if size.margin <= margin:
         return None
     points = math.ceil(1000 * size.margin) / 10

@@ -1,14 +1,17 @@
 """The export's README: where the model came from, how to prompt it, and only figures that were measured."""
 
 import re
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lit_reason.analysis.comparison import compare, comparison_text
+from lit_reason.analysis.comparison import Comparison, compare, comparison_text
+from lit_reason.analysis.folders import compare_compressed, holds_compress
 from lit_reason.analysis.metrics import summary_text
-from lit_reason.analysis.verdict import DEFAULT_MARGIN
+from lit_reason.analysis.verdict import DEFAULT_MARGIN, Outcome, overruled
 from lit_reason.analysis.wording import counted, describe_protocol
 from lit_reason.errors import UserError
 from lit_reason.export.fidelity import Fidelity
@@ -45,25 +48,40 @@ def model_card(trained: Trained, fidelity: Fidelity, adapter: bool, dtype: str) 
 
 
 def _results(trained: Trained) -> list[str]:
+    """A step that was chosen on the validation set gets no verdict of "shown" from that set."""
     before, after = trained.before, trained.after
-    if judged := trained.judged:
-        where = "Measured on problems that had no part in training or in choosing this step"
-        text = comparison_text(judged, None, 0, public=True).replace(f"{judged.tuned.folder.parents[1]}/", "")
-        return [f"{where}: {describe_protocol(judged.tuned.settings)}.", _as_text(text)]
+    run = trained.checkpoint.resolve().parent.parent
+    is_compressed = run.name == "fit" and holds_compress(run.parent)
+    if is_compressed and (judged := _judged(run.parent, trained.step)):
+        where = "The verdict of `compress`, on problems that had no part in training or in choosing this step"
+        return [f"{where}: {describe_protocol(judged.tuned.settings)}.", _comparison_block(judged)]
     if after is None:
         return ["No evaluation of this step was found, so nothing is claimed for its accuracy or its tokens."]
     parts = [f"The run's own validation of the trained policy: {describe_protocol(after.settings)}."]
-    if trained.checkpoint.stem == "best":
+    if is_best := trained.checkpoint.stem == "best":
         parts.append("This step was chosen as the best on these same problems, so the figures flatter it.")
     if before is None or not trained.step:
         return [*parts, _as_text(summary_text(after))]
     try:
-        text = comparison_text(
-            compare(before, after, trained.config.get("margin", DEFAULT_MARGIN)), None, 0, public=True
-        )
+        result = compare(before, after, trained.config.get("margin", DEFAULT_MARGIN))
     except UserError:  # the run was resumed with other validation problems
-        text = summary_text(after)
-    return [*parts, _as_text(text.replace(f"{after.folder.parents[1]}/", ""))]
+        return [*parts, _as_text(summary_text(after))]
+    if (is_best or is_compressed) and result.verdict.outcome is Outcome.SHOWN:
+        finding = "this step was not judged on a test set"
+        result = replace(result, verdict=overruled(result.verdict, finding, "To settle it, evaluate it on one."))
+    return [*parts, _comparison_block(result)]
+
+
+def _judged(folder: Path, step: int) -> Comparison | None:
+    with suppress(UserError):  # judging has not ended
+        result = compare_compressed(folder)
+        return result if result.tuned.settings.step == step else None
+    return None
+
+
+def _comparison_block(result: Comparison) -> str:
+    """A card may be published, so it shows no question and no folder of the user's."""
+    return _as_text(comparison_text(result, None, 0, public=True).replace(f"{result.tuned.folder.parents[1]}/", ""))
 
 
 def _method(config: dict[str, Any]) -> dict[str, Any]:

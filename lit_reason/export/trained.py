@@ -9,7 +9,6 @@ from typing import Any
 import yaml
 from torch import Tensor
 
-from lit_reason.analysis.comparison import Comparison
 from lit_reason.changes import stored_holdout, warn_of_changes
 from lit_reason.errors import UserError, require
 from lit_reason.grading.prompt_format import PromptEncoder
@@ -40,7 +39,6 @@ class Trained:
     before: Evaluation | None  # of step 0, if the checkpoint still lies in its run folder
     after: Evaluation | None  # of this step
     is_own: bool  # the user trained it here, so its export may name the same code
-    judged: Comparison | None = None  # on problems that had no part in choosing this step
 
     def require_starting_weights(self) -> None:
         """An export is checked against the checkpoint on these same weights, so that check cannot find wrong ones."""

@@ -112,7 +112,7 @@ class EvaluationWriter:
             require(not changes, f"{folder} holds an evaluation with other settings ({changes}): choose a new --output")
         else:
             require(
-                not any(folder.glob("*.jsonl")),
+                not any(_rows_path(folder, name).exists() for name in settings.sets),
                 f"{folder} holds results but no {SETTINGS_FILE} that describes them: choose a new --output",
             )
             replace_file(folder / SETTINGS_FILE, json.dumps({"version": FORMAT_VERSION, **asdict(settings)}, indent=2))

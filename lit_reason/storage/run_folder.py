@@ -17,7 +17,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from lit_reason.errors import UserError
-from lit_reason.storage.evaluation import SETTINGS_FILE, read_settings
+from lit_reason.storage.evaluation import CHECKS_FILE, SETTINGS_FILE, read_settings
 from lit_reason.storage.files import DRAFT_SUFFIX, replace_file, replacing, require_version
 from lit_reason.storage.ownership import remove_files
 from lit_reason.storage.shard_folders import remove_unused_shards
@@ -49,7 +49,7 @@ def evaluation_files(folder: Path) -> list[Path]:
     with suppress(UserError):  # with no settings, nothing here is known to be ours
         sets = read_settings(folder).sets
         rows = [path for path in folder.glob("*.jsonl") if path.stem in sets or unquote(path.stem) in sets]
-        return [*rows, folder / "summary.json", folder / SETTINGS_FILE]
+        return [*rows, folder / "summary.json", folder / CHECKS_FILE, folder / SETTINGS_FILE]
     return []
 
 

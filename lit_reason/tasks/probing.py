@@ -135,8 +135,9 @@ class Probe:
         return _Reply(piece.text, piece.answer)
 
     def _passing(self, replies: dict[int, _Reply]) -> set[int]:
+        run = *self.progress, self.folder
         completions = [
-            Completion(self.problems[index], reply.text, reply.answer, (), *self.progress, self.folder)
+            Completion(self.problems[index], reply.text, reply.answer, [0] * len(reply.text.split()), *run)
             for index, reply in replies.items()
         ]
         correct = self.task.grade(completions)[1] if completions else []

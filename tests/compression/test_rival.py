@@ -34,14 +34,14 @@ def test_it_says_why_there_is_no_rival():
     base, packed = shared_points({"base": evaluation(80, 100), "packed_2": evaluation(3, 10)}, {})
     assert why_no_rival(base) == "No free alternative was measured."
     assert why_no_rival(base, packed).endswith(
-        "keeps accuracy. On the choosing set the nearest, packed_2, got 3% right, and the starting model 80%."
+        "keeps accuracy. On the validation set the nearest, packed_2, got 3% right, and the starting model 80%."
     )
 
 
 @pytest.mark.parametrize(
     ("rival", "trained", "words"),
     [
-        ((40, 10), (80, 20), "did not keep accuracy on the judging set"),
+        ((40, 10), (80, 20), "did not keep accuracy on the test set"),
         ((80, 50), (50, 20), "spends fewer tokens than the best free alternative, brief (), but is less accurate"),
         ((80, 50), (99, 90), "is more accurate than the best free alternative, brief (), but spends more tokens"),
         ((80, 50), (80, 20), "spends fewer tokens than the best free alternative, brief (): accuracy"),

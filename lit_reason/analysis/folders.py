@@ -1,0 +1,104 @@
+"""From the folders that a user names to one verdict."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from lit_reason.analysis import comparison
+from lit_reason.analysis.comparison import Comparison
+from lit_reason.analysis.frontier import shared_points
+from lit_reason.analysis.ranking import Ranking, rank
+from lit_reason.analysis.runs import holds_baselines, read_baselines, short_names, unfinished_baselines
+from lit_reason.analysis.verdict import DEFAULT_MARGIN, check_margin
+from lit_reason.analysis.wording import column_names
+from lit_reason.errors import UserError, require
+from lit_reason.storage.evaluation import Evaluation, read_evaluation, read_first_and_last, skipped_note
+
+_COMPRESS_FILE = "compress.json"
+# Where `compress` stores its evaluations of both models: on the test set, on --data.test and on general instructions.
+TEST_SET, OTHER_SETS = "judging", ("test", "general")
+
+
+def compare(
+    base: str | os.PathLike[str],
+    *tuned: str | os.PathLike[str],
+    margin: float | None = None,
+    slices: str | Sequence[str] = (),
+) -> Comparison:
+    """The verdict of `lit-reason compare`, from stored evaluations. Bad input raises a `UserError`.
+
+    Args:
+        base: A run folder or an evaluation's. Alone, it is a folder of `compress`, or a run with two evaluations.
+        tuned: The folders to compare with it.
+        margin: The loss of accuracy that you accept, as a share. By default 0.02, or that of the `compress` run.
+        slices: More columns to slice by.
+    """
+    return rank_folders([base, *tuned], margin, column_names(slices)).comparison
+
+
+def rank_folders(paths: Sequence[str | os.PathLike[str]], margin: float | None, columns: Sequence[str]) -> Ranking:
+    check_margin(margin or 0)
+    folders = [Path(path).expanduser() for path in paths]
+    if is_one_compress(folders):
+        result = compare_compressed(folders[0], margin, columns)
+        points = shared_points({"base": result.base}, {"trained": result.tuned})
+        return Ranking(points, points[0], result)
+    baselines = [each for each in folders if holds_baselines(each)]
+    others = [each for each in folders if each not in baselines]
+    require(len(baselines) <= 1, "two folders of `baselines` were given: give the one of the starting model")
+    require(others, f"{paths[0]} holds only the free alternatives: add a run, or compare two folders in its baselines/")
+    free = read_baselines(baselines[0]) if baselines else {}
+    read = list(map(read_evaluation, others))
+    latest = dict(zip(short_names(others), read, strict=True))
+    notes = [note for path, evaluation in zip(others, read, strict=True) for note in skipped_note(path, evaluation)]
+    base, tuned = _sides(others, latest, free)
+    for evaluation in tuned.values() or [base[1]]:
+        refusal = f"both sides are {base[1].folder}: give two evaluations, or a run that has finished two."
+        require(not base[1].folder.samefile(evaluation.folder), " ".join([refusal, *notes]))
+    ranking = rank(base, tuned, free, DEFAULT_MARGIN if margin is None else margin, columns)
+    notes += [note for folder in baselines for note in unfinished_baselines(folder, free)]
+    ranking.comparison.notes.extend(notes)
+    return ranking
+
+
+def _sides(
+    folders: list[Path], latest: dict[str, Evaluation], free: dict[str, Evaluation]
+) -> tuple[tuple[str, Evaluation], dict[str, Evaluation]]:
+    """The base with its name, and the tuned ones. The baselines' own base serves where no other is given."""
+    (name, first), *later = latest.items()
+    if len(folders) == 1 and ((start := read_first_and_last(folders[0])[0]).folder != first.folder or not free):
+        return (f"{name}, step {start.settings.step}", start), latest
+    if free and not (later and comparison.same_model(first, free["base"])):
+        return ("base", free["base"]), latest
+    return (name, first), dict(later)
+
+
+def holds_compress(folder: Path) -> bool:
+    return (folder / _COMPRESS_FILE).is_file()
+
+
+def is_one_compress(folders: Sequence[Path]) -> bool:
+    """Its verdict rests on sets of its own, which no other folder has."""
+    for folder in filter(holds_compress, folders):
+        cure = f"give it alone, or give {folder / TEST_SET / 'trained'}"
+        require(len(folders) == 1, f"{folder} is a folder of `compress`, which has its own base: {cure}")
+    return any(map(holds_compress, folders))
+
+
+def compare_compressed(folder: Path, margin: float | None = None, columns: Sequence[str] = ()) -> Comparison:
+    """The one verdict of a `compress` folder, for its summary, its report and its model's card."""
+    try:
+        margin = (
+            float(json.loads((folder / _COMPRESS_FILE).read_bytes())["config"]["margin"]) if margin is None else margin
+        )
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UserError(f"{folder / _COMPRESS_FILE} is damaged: restore it") from error
+    begun = [name for name in OTHER_SETS if (folder / name / "base").is_dir()]
+    (base, trained), *others = (both_models(folder / name) for name in (TEST_SET, *begun))
+    return comparison.compare(base, trained, margin, columns=columns, others=others)
+
+
+def both_models(part: Path) -> tuple[Evaluation, Evaluation]:
+    require((part / "trained").is_dir(), f"`compress` has not finished judging in {part.parent}: run its command again")
+    return read_evaluation(part / "base"), read_evaluation(part / "trained")

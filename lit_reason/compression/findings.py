@@ -1,0 +1,140 @@
+"""What the evaluations in a `compress` folder show, as its closing text, its report and its verdict.json."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lit_reason.analysis.comparison import (
+    Comparison,
+    compare,
+    comparison_json,
+    comparison_tables,
+    describe_pairs,
+    verdict_text,
+)
+from lit_reason.analysis.folders import TEST_SET, both_models, compare_compressed
+from lit_reason.analysis.frontier import Point, points_table, shared_points
+from lit_reason.analysis.report import Sections, write_report
+from lit_reason.analysis.runs import Run, read_baselines, read_metrics
+from lit_reason.analysis.scores import score
+from lit_reason.analysis.verdict import MOST_LEFT_OUT, Outcome
+from lit_reason.analysis.wording import Table, token_words
+from lit_reason.compression.rival import DOES_AS_WELL, against_rival, standing_against, why_no_rival
+from lit_reason.errors import UserError, require
+from lit_reason.storage.evaluation import Evaluation, evaluation_folders, read_evaluation
+from lit_reason.terminal import one_line, table
+
+_START, _TRAINED = "starting model", "trained model"
+
+
+def require_showable(base: Evaluation) -> None:
+    """Refuse to train where the starting model's evaluation already rules out any verdict of "shown"."""
+    if base.doubts:
+        raise UserError(f"no saving could be shown, so nothing is trained. {one_line(' '.join(base.doubts))}")
+    scores = score(base)
+    useless = np.array([bool(facts.fault) for facts in scores.facts]) | (scores.scored == 0)
+    left_out = scores.bootstrap().share(useless.astype(float))
+    require(
+        left_out.low <= MOST_LEFT_OUT,
+        f"no saving could be shown, so nothing is trained. On {left_out.value:.0%} of the validation set, such as "
+        f"{one_line(scores.rows[useless.argmax(), 0].question, 60)!r}, no reply can pass, or none can fail: correct "
+        "--task or the golds of such problems, or remove them",
+    )
+
+
+@dataclass(frozen=True)
+class Findings:
+    folder: Path
+    result: Comparison
+    points: list[Point]  # on the test set: the starting model, the rival if there is one, and the trained model
+    tried: list[Point]  # the free alternatives, on the validation set
+    free: str  # how the trained model stands against them
+    second: Comparison | None  # on --data.test
+    training: list[str]  # how it ended, and what was judged
+
+    @property
+    def _headline(self) -> list[str]:
+        standing = self.result.standing
+        return [self.free] if standing and standing.standing in DOES_AS_WELL else []
+
+    def text(self) -> str:
+        figures = [f"On the test set: {describe_pairs(self.result)}", *map(table, _tables(self.result))]
+        notes = [*map(one_line, self.result.notes), *([] if self._headline else [self.free])]
+        second = [part if isinstance(part, str) else table(part) for part in self._second_set()]
+        blocks = [self._headline, figures, notes, second, [verdict_text(self.result.verdict)]]
+        return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+
+    def record(self) -> dict[str, Any]:
+        record = json.loads(comparison_json(self.result, None, self.points))
+        record["reasons"].append(self.free)
+        second = json.loads(comparison_json(self.second)) if self.second else {}
+        # Only its figures, with no verdict that a script could take for the run's.
+        kept = ("notes", "distinct_problems", "problems", "accuracy_change", "token_ratio", "truncated_change")
+        test = {key: second[key] for key in (*kept, "base", "tuned", "sets")} if second else None
+        return record | {"step": self.result.tuned.settings.step, "test": test}
+
+    def write_report(self, output: Path) -> Path:
+        sections: Sections = {"How the checkpoint was chosen": [*self.training]}
+        if self.second:
+            sections["The second set"] = self._second_set()
+        where = "At most one of them is put on the test set. These are the results on the validation set:"
+        sections["The free alternatives"] = [self.free, where, points_table(self.tried, self.tried[0])]
+        # The running pass ratio is DeepCompress's, and its fall from 1 looks like a loss of accuracy.
+        metrics = {name: each for name, each in read_metrics(self.folder / "fit").items() if "pass_ratio/" not in name}
+        runs = [
+            Run(_START, {_START: self.result.base}, {}, [], [], self._headline),
+            Run(_TRAINED, {_TRAINED: self.result.tuned}, metrics, [], [], []),
+        ]
+        judged = {(_START, _TRAINED): self.result}
+        return write_report(runs, output, self.result.margin, (), self.points, sections, judged, self._title())
+
+    def _title(self) -> str:
+        settings, verdict = self.result.base.settings, self.result.verdict
+        shown = verdict.outcome is Outcome.SHOWN
+        finding = token_words(verdict.token_ratio.value) if shown else verdict.outcome.name.lower()
+        return f"{Path(settings.policy).name} on {', '.join(settings.sets)}: {finding}"
+
+    def _second_set(self) -> list[str | Table]:
+        if not self.second:
+            return []
+        heading = f"On --data.test, where each set is a slice of the verdict: {describe_pairs(self.second)}"
+        return [heading, *_tables(self.second), *map(one_line, self.second.notes)]
+
+
+def read_findings(
+    folder: Path, margin: float | None, columns: Sequence[str] = (), training: list[str] | None = None
+) -> Findings:
+    """Without `training`, those notes are taken from the stored verdict."""
+    result = compare_compressed(folder, margin, columns)
+    if training is None:
+        training = []
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            stored = json.loads((folder / "verdict.json").read_bytes())["notes"]
+            training = [note for note in stored if note not in result.notes]
+    result.notes.extend(training)
+    free = read_baselines(folder / "free")
+    tried = shared_points(free, {})
+    rivals = [name for name in free if name != "base" and (folder / TEST_SET / name).is_dir()][:1]
+    untrained = {"base": result.base} | {name: read_evaluation(folder / TEST_SET / name) for name in rivals}
+    points = shared_points(untrained, {"trained": result.tuned})
+    if rivals:
+        base, rival, trained = points
+        result = replace(result, standing=standing_against(rival, trained))
+        standing = against_rival(base, rival, trained, result.margin)
+    else:
+        standing = why_no_rival(*tried)
+    # A missing alternative flatters training.
+    if begun := [each.name for each in evaluation_folders(folder / "free", ["baselines/*"]) if each.name not in free]:
+        standing += f" Too costly to measure (see --baselines.allowance): {', '.join(begun)}."
+    second = compare(*both_models(folder / "test"), result.margin) if (folder / "test" / "base").is_dir() else None
+    return Findings(folder, result, points, tried, standing, second, training)
+
+
+def _tables(result: Comparison) -> list[Table]:
+    (_, *rows), *others = comparison_tables(result)
+    return [[["", _START, _TRAINED, "change"], *rows], *others]
