@@ -279,6 +279,13 @@ def test_golds_with_a_stray_mark_are_reported(capsys):
 
 # For each task: its question, its gold, a wrong answer, ways to give an answer, and text that gives none.
 WORDINGS = {
+    "math": (
+        KILN,
+        "84",
+        "74",
+        ["Answer1: \\boxed{{{}}}", "It fires $\\boxed{{{}}}$ pots in 6 days."],
+        [KILN, "Check: 84 / 6 = 14.", "For example, in 2 days the answer would be 28."],
+    ),
     "number": (
         KILN,
         "84",
