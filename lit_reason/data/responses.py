@@ -17,7 +17,8 @@ from lit_reason.errors import UserError
 from lit_reason.grading.markers import HEADER
 from lit_reason.records import MAY_LACK_GOLD, Golds, Problem
 
-_WRAPPERS = ("body", "choices", "message", "text")  # from the outside in
+# Where a server's reply holds its text, from the outside in, each with a key that shows it to be a server's.
+_WRAPPERS = {"body": "status_code", "choices": "choices", "message": "finish_reason", "text": "finish_reason"}
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,9 @@ def _as_asked(row: Mapping[str, Any]) -> Row:
 
 def _reply(value: Any) -> str:
     """Text, or the assistant's last message, also inside a server's reply. It is graded whatever it holds."""
-    if isinstance(value, dict) and (wrapper := next(filter(value.get, _WRAPPERS), None)):
-        return _reply(value[wrapper])
+    for wrapper, sign in _WRAPPERS.items():
+        if isinstance(value, dict) and wrapper in value and sign in value:
+            return _reply(value[wrapper])
     if not isinstance(value, str) and turns_of(turns := [value] if isinstance(value, dict) else value):
         value = answer_of(turns)
     if isinstance(value, list):

@@ -197,6 +197,12 @@ def test_saved_responses_of_other_tools(name, flags, summary, capsys):
     assert capsys.readouterr().out.startswith(f"{summary} correct")
 
 
+def test_a_models_own_object_is_not_taken_for_a_servers_reply(tmp_path):
+    (tmp_path / "in.jsonl").write_text(json.dumps({"gold": "1", "response": {"text": "1", "intent": "buy"}}))
+    with pytest.raises(UserError, match="list or object"):
+        list(read_responses(tmp_path / "in.jsonl", None, {}))
+
+
 def test_inspect_counts_the_rows_that_no_reply_can_pass(capsys):
     main(["inspect", str(CASES / "prose_golds.jsonl"), "--task=json"])
     assert "no reply can be right on 3 of the 4 rows" in capsys.readouterr().out
