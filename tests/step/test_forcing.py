@@ -104,9 +104,12 @@ def test_a_reply_that_would_fill_the_context_is_cut_soon_enough_to_answer():
 @pytest.mark.parametrize(("head", "written"), [("<think>hm", "\n</think>\n\n"), ("3 + 4", "\n\nFinal answer:")])
 def test_a_reward_function_sees_the_whole_forced_reply(head, written):
     def whole(completions, **_):
-        return [float(each == f"{head}{written}7") for each in completions]
+        seen.extend(completions)
+        return [float(each.endswith(f"{written}7")) for each in completions]
 
+    seen = []
     assert forced(whole, head, f"7{END}")[0].correct.all()
+    assert f"{head}{written}7" in seen
 
 
 @needs_bubblewrap
