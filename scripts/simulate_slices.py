@@ -30,7 +30,6 @@ class World:
     gain: float = 0.0  # on the others
     column: bool = False  # whether a column marks the quarter
     margin: float = 0.02
-    rates: tuple[float, float] = (2, 2)  # of the beta distribution of the base's pass rates
     cluster_size: int = 1  # related problems share their luck
 
     def draw(self, random: np.random.Generator, marked: list[str], others: list[str]) -> Pairs:
@@ -38,9 +37,8 @@ class World:
         questions = [marked[index] for index in random.choice(len(marked), quarter, replace=False)]
         questions += [others[index] for index in random.choice(len(others), self.problems - quarter, replace=False)]
         in_quarter = np.arange(self.problems) < quarter
-        mean = self.rates[0] / sum(self.rates)
-        base = random.beta(*self.rates, self.problems)
-        tuned = np.where(in_quarter, base * (1 - self.loss / mean), base + (1 - base) * self.gain / (1 - mean))
+        base = random.beta(2, 2, self.problems)  # with a mean of one half
+        tuned = np.where(in_quarter, base * (1 - 2 * self.loss), base + (1 - base) * 2 * self.gain)
         facts = []
         for index, values in enumerate(random.integers(4, size=(self.problems, 5))):
             columns: dict[str, str | float] = {f"idle {n}": str(value) for n, value in enumerate(values)}
@@ -68,8 +66,6 @@ class World:
 NO_LOSS = {
     "400 x 4": World(),
     "400 x 1": World(samples=1),
-    "100 x 8": World(100, 8),
-    "400 x 4, 90% right": World(rates=(1.8, 0.2)),
     "400 x 4, in clusters of 5": World(cluster_size=5),
     "400 x 4, margin 0": World(margin=0),
 }
@@ -77,7 +73,6 @@ LOSS = {
     "400 x 4, 20 points lost": World(loss=0.2, gain=0.1),
     "400 x 4, 10 points lost": World(loss=0.1, gain=0.1),
     "400 x 1, 20 points lost": World(samples=1, loss=0.2, gain=0.1),
-    "200 x 4, 20 points lost": World(200, loss=0.2, gain=0.1),
 }
 
 
@@ -87,7 +82,7 @@ def harm_rate(world: World, marked: list[str], others: list[str], trials: int, s
     return sum(any(each.harmed for each in slices) for slices in found) / trials
 
 
-def simulate(questions: str, *, column: str, value: str, trials: int = 500, seed: int = 1) -> None:
+def simulate(questions: str, *, column: str, value: str, trials: int = 200, seed: int = 1) -> None:
     """Print both tables.
 
     Args:

@@ -12,7 +12,7 @@ import numpy as np
 from lit_reason.analysis.intervals import MIN_PROMPTS, Estimate, p_value_of_loss
 from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.scores import by_problem, levels
-from lit_reason.analysis.text_slices import count_numbers, predicted_ranks, questions_by_word
+from lit_reason.analysis.text_slices import count_numbers, predicted_ranks, questions_by_term
 from lit_reason.analysis.wording import is_maths
 from lit_reason.errors import require
 from lit_reason.terminal import one_line
@@ -198,15 +198,16 @@ def _by_shape(pairs: Pairs) -> Members:
 def _by_text(pairs: Pairs, margin: float, shapes: list[np.ndarray]) -> list[Slice]:
     """A single word can mark a slice, and so can many words of which none stands out."""
     rows = pairs.base.rows[:, 0].tolist()
-    if not (words := questions_by_word(rows)):
+    if not (terms := questions_by_term(rows)):
         return []
-    ranks = predicted_ranks(rows, shapes, list(words.values()), pairs.accuracy_change, pairs.blocks())
+    ranks = predicted_ranks(rows, shapes, list(terms.values()), pairs.accuracy_change, pairs.blocks())
     widest, *narrower = _PREDICTED_SHARES
     shares = [widest, *(share for share in narrower if share * len(rows) >= _FEWEST_PREDICTED)]
     predicted = (
         (f"the {share:.0%} of questions whose text predicts the worst change", np.flatnonzero(ranks < share))
         for share in shares
     )
+    words = {term: own for term, own in terms.items() if " " not in term and term != "0"}
     single = ((f"questions with {word!r}", own) for word, own in words.items() if len(own) >= _FEWEST_WITH_WORD)
     return [*_slices(pairs, margin, "predicted", predicted), *_slices(pairs, margin, "word", single)]
 

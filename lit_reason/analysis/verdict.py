@@ -73,7 +73,7 @@ def judge(pairs: Pairs, margin: float, columns: Collection[str] = (), others: Se
         verdict = overruled(verdict, "the evaluations cannot be trusted as they are")
     elif coverage < 1 - MOST_LEFT_OUT and not math.isnan(verdict.accuracy_change.value):
         cure = "To settle it, correct --task or the golds of those problems, or remove them."
-        verdict = overruled(verdict, f"the task can score only {coverage:.0%} of the problems", cure)
+        verdict = overruled(verdict, f"the task can score only {_share_down(coverage)} of the problems", cure)
     elif suspect and verdict.outcome is Outcome.SHOWN:
         finding = f"accuracy seems to have fallen on {suspect[0].name}: {points(suspect[0].accuracy_change)}"
         verdict = overruled(verdict, finding, "To settle it, add problems to that set.")
