@@ -1,7 +1,6 @@
 """Who waits, who shares a prompt, and who is asked again. All of this state belongs to the event loop's thread."""
 
 import asyncio
-import functools
 import itertools
 import json
 import logging
@@ -72,7 +71,7 @@ class Gateway:
         loop = asyncio.get_running_loop()
         ticket = self._ticket(request, body, api_key)
         if relay:
-            ticket.relay = functools.partial(loop.call_soon_threadsafe, relay)
+            ticket.relay = lambda event: loop.call_soon_threadsafe(relay, event)
         timer = loop.call_later(self.hold, self._release, ticket)
         self._waiting.append(ticket)
         self._dispatch()
