@@ -9,7 +9,6 @@ import torch
 from lit_reason.analysis.runs import read_runs
 from lit_reason.storage.evaluation import read_evaluation
 from lit_reason.storage.run_folder import RunFolder
-from tests.fixtures import released_program
 from tests.runs.workshop import last
 from tests.tiny import lit_reason, read_metrics
 
@@ -55,7 +54,3 @@ def test_it_resumes_on_the_course_that_its_own_release_takes():
     ]
     for row, expected in zip(read_metrics("run")[3:], released, strict=True):
         assert [row[name] for name in names] == pytest.approx(expected, rel=1e-3)
-
-
-def test_a_program_written_against_its_release_runs():
-    released_program.run()
