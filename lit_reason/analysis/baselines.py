@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from pathlib import Path
 
+from lit_reason.analysis.choosing import best_on_half, choosing_half, unseen
 from lit_reason.analysis.forecast import Forecast, Plan, Prices, forecast, forecast_lines
-from lit_reason.analysis.frontier import Point, best_on_half, points_table, shared_points
-from lit_reason.analysis.halves import choosing_half, unseen
+from lit_reason.analysis.frontier import Point, points_table, shared_points
 from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.plots import frontier_plot
 from lit_reason.analysis.runs import ADVICE_FILE, read_baselines

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import yaml
 
+from lit_reason.analysis.choosing import unseen
 from lit_reason.analysis.frontier import Point, on_frontier
-from lit_reason.analysis.halves import unseen
 from lit_reason.analysis.intervals import Estimate
 from lit_reason.analysis.pairing import Pairs, Unpaired, pair
 from lit_reason.analysis.scores import Scores, by_problem, score
@@ -334,12 +334,13 @@ def _figures(comparison: Comparison, prices: Prices | None) -> dict[str, Any]:
 
 
 def _changes(pairs: Pairs) -> dict[str, Any]:
-    bootstrap = pairs.bootstrap()
+    accuracy, tokens = pairs.changes()
+    truncated = pairs.tuned.mean("truncated") - pairs.base.mean("truncated")
     return {
         "problems": len(pairs),
-        "accuracy_change": bootstrap.share_change(pairs.accuracy_change),
-        "token_ratio": bootstrap.ratio(pairs.tuned.tokens, pairs.base.tokens),
-        "truncated_change": bootstrap.share_change(pairs.tuned.mean("truncated") - pairs.base.mean("truncated")),
+        "accuracy_change": accuracy,
+        "token_ratio": tokens,
+        "truncated_change": pairs.bootstrap().share_change(truncated),
     }
 
 

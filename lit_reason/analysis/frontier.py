@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lit_reason.analysis.halves import among, choosing_half
 from lit_reason.analysis.intervals import Estimate
 from lit_reason.analysis.pairing import Pairs, pair
-from lit_reason.analysis.scores import Scores, known_mean, score
+from lit_reason.analysis.scores import Scores, score
 from lit_reason.analysis.wording import Table, amount, percent, points, relative
 from lit_reason.storage.evaluation import Evaluation
 
@@ -62,30 +61,13 @@ def on_frontier(found: Sequence[Point]) -> list[Point]:
     return [found[index] for index in frontier(tokens, accuracy)]
 
 
-def best_on_half(base: Point, candidates: Sequence[Point], margin: float) -> Point | None:
-    """The cheapest that saves tokens and measures within the margin, on the half of the problems that chooses."""
-    choosing = among(base.scores, choosing_half(base.scores))
-    cheapest, best = base.scores.tokens[choosing].sum(), None
-    for each in candidates:
-        pairs = Pairs(base.scores, each.scores)[choosing]
-        if pairs.tuned.tokens.sum() < cheapest and known_mean(pairs.accuracy_change) >= -margin - 1e-12:
-            cheapest, best = pairs.tuned.tokens.sum(), each
-    return best
-
-
-def changes(base: Point, other: Point) -> tuple[Estimate, Estimate]:
-    """The change in accuracy, and the ratio of tokens."""
-    pairs = Pairs(base.scores, other.scores)
-    bootstrap = pairs.bootstrap()
-    return bootstrap.share_change(pairs.accuracy_change), bootstrap.ratio(other.scores.tokens, base.scores.tokens)
-
-
 def points_table(found: Sequence[Point], base: Point) -> Table:
     """A star marks the frontier."""
     best = [id(each) for each in on_frontier(found)]
     rows = [["* frontier", "accuracy", "tokens per problem", "change in accuracy", "change in tokens"]]
     for each in found:
-        accuracy, tokens = changes(base, each)
+        accuracy, tokens = Pairs(base.scores, each.scores).changes()
         changed = ["", ""] if each is base else [points(accuracy), relative(tokens)]
-        rows.append([each.name + " *" * (id(each) in best), percent(each.accuracy), amount(each.tokens), *changed])
+        name = f"{each.name} *" if id(each) in best else each.name
+        rows.append([name, percent(each.accuracy), amount(each.tokens), *changed])
     return rows

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lit_reason.analysis.intervals import Bootstrap
+from lit_reason.analysis.intervals import Bootstrap, Estimate
 from lit_reason.analysis.scores import Scores, linked
 from lit_reason.errors import UserError
 
@@ -63,6 +63,11 @@ class Pairs:
 
     def bootstrap(self) -> Bootstrap:
         return Bootstrap(self.blocks(), self.base.set_name)
+
+    def changes(self) -> tuple[Estimate, Estimate]:
+        """The change in accuracy, and the ratio of tokens."""
+        bootstrap = self.bootstrap()
+        return bootstrap.share_change(self.accuracy_change), bootstrap.ratio(self.tuned.tokens, self.base.tokens)
 
 
 def pair(base: Scores, tuned: Scores) -> Pairs:

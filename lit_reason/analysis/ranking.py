@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
+from lit_reason.analysis.choosing import among, best_on_half, choosing_half
 from lit_reason.analysis.comparison import Comparison, compare, confounding_of
-from lit_reason.analysis.frontier import Point, best_on_half, shared_points
-from lit_reason.analysis.halves import among, choosing_half
+from lit_reason.analysis.frontier import Point, shared_points
 from lit_reason.analysis.scores import known_mean
-from lit_reason.analysis.standing import standing
+from lit_reason.analysis.standing import DOES_AS_WELL, standing
 from lit_reason.analysis.verdict import Outcome
 from lit_reason.analysis.wording import counted
 from lit_reason.storage.evaluation import Evaluation
@@ -65,7 +65,7 @@ def against_free(result: Comparison, free: Mapping[str, Evaluation], half: Colle
         return _with_reason(
             result, "There are too few scored problems to choose a free alternative and then judge against it."
         )
-    if result.verdict.outcome is Outcome.SHOWN and found.standing in ("behind", "level", "dearer"):
+    if result.verdict.outcome is Outcome.SHOWN and found.standing in DOES_AS_WELL:
         result.notes.append("The verdict is against the starting model. A free alternative may do as well: see below.")
     return replace(_with_reason(result, str(found)), standing=found)
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lit_reason.analysis.halves import among, choosing_half, unseen
+from lit_reason.analysis.choosing import among, choosing_half, safest_first, unseen
 from lit_reason.analysis.pairing import Pairs, pair
 from lit_reason.analysis.plots import scaling_plot
 from lit_reason.analysis.runs import ADVICE_FILE, ScalePoint, read_curve
-from lit_reason.analysis.verdict import Outcome, judge, judge_pooled
+from lit_reason.analysis.verdict import Outcome, judge
 from lit_reason.analysis.wording import Table, amount, counted, margin_words, percent, points, relative
 from lit_reason.errors import require
 from lit_reason.storage.files import replace_csv, replace_file
@@ -68,23 +68,13 @@ def advise(curve: list[ScalePoint], margin: float) -> Iterator[str]:
 def _candidates(
     reference: ScalePoint, curve: list[ScalePoint], choosing: np.ndarray, margin: float
 ) -> list[tuple[ScalePoint, Pairs]]:
-    """The settings that save and look within the margin, the safest first, less those that a safer one undercuts."""
-    found = []
-    for point in curve:
-        pairs = pair(reference.scores, point.scores)
+    paired = [pair(reference.scores, point.scores) for point in curve]
+    for point, pairs in zip(curve, paired, strict=True):
         require(
             len(pairs) == len(reference.scores) == len(point.scores),
             f"{point} was measured on other problems than {reference}: run `lit-reason scale` into a new folder",
         )
-        seen = judge_pooled(pairs[choosing], margin)
-        if seen.token_ratio.high < 1 and seen.accuracy_change.value >= -margin - 1e-12:
-            found.append((-seen.accuracy_change.low, seen.token_ratio.value, point, pairs))
-    candidates, cheapest = [], 1.0
-    for _, ratio, point, pairs in sorted(found, key=lambda each: each[:2]):
-        if ratio < cheapest:
-            candidates.append((point, pairs))
-            cheapest = ratio
-    return candidates
+    return [(curve[index], paired[index]) for index in safest_first([pairs[choosing] for pairs in paired], margin)]
 
 
 def curve_table(curve: list[ScalePoint]) -> Table:

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lit_reason.analysis.frontier import Point, frontier
-from lit_reason.analysis.halves import among, apart, choosing_half
+from lit_reason.analysis.choosing import among, apart, at_equal_tokens, choosing_half
+from lit_reason.analysis.frontier import Point
 from lit_reason.analysis.intervals import Bootstrap, Estimate
-from lit_reason.analysis.scores import known_mean, linked
+from lit_reason.analysis.pairing import Pairs
+from lit_reason.analysis.scores import linked
 from lit_reason.analysis.wording import counted, points, relative
+
+DOES_AS_WELL = ("behind", "level", "dearer")  # the standings in which training has not paid
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def standing(trained: Point, free: Sequence[Point], half: Collection[str] = ()) 
     choosing = among(free[0].scores, half or choosing_half(free[0].scores))
     if not choosing.any():
         return None
-    mix = _at_equal_tokens(free, choosing, trained.scores.tokens[choosing].mean())
+    mix = at_equal_tokens(free, choosing, trained.scores.tokens[choosing].mean())
     blocks = functools.reduce(linked, [each.scores.blocks() for each, _ in mix], trained.scores.blocks())
     if not mix or not (rest := apart(blocks, choosing)).any():
         return None
@@ -55,21 +58,23 @@ def standing(trained: Point, free: Sequence[Point], half: Collection[str] = ()) 
     change, ratio = bootstrap.share_change(own.accuracy - accuracy), bootstrap.ratio(own.tokens, tokens)
     if math.isnan(change.value):
         return None
-    outcome = "ahead" if change.low > 0 else "behind" if change.high < 0 else "level"
-    cheapest = min(each.scores.tokens[rest].mean() for each in free)
-    if outcome != "ahead" and ratio.high < 1 and own.tokens.mean() < cheapest:
-        outcome = "cheaper"
-    elif outcome == "level" and len(mix) == 1 and ratio.low > 1:
-        outcome = "dearer"
+    is_cheapest = own.tokens.mean() < min(each.scores.tokens[rest].mean() for each in free)
+    outcome = _outcome(change, ratio, is_cheapest, is_mix=len(mix) > 1)
     return Standing({each.name: share for each, share in mix}, outcome, int(rest.sum()), change, ratio)
 
 
-def _at_equal_tokens(free: Sequence[Point], choosing: np.ndarray, spent: float) -> list[tuple[Point, float]]:
-    """The place on the frontier that spends as much: between two alternatives, each serves a share of the requests."""
-    tokens = [float(each.scores.tokens[choosing].mean()) for each in free]
-    best = frontier(tokens, [float(known_mean(each.scores.accuracy[choosing])) for each in free])
-    if not best:
-        return []
-    place = round(float(np.interp(spent, [tokens[index] for index in best], range(len(best)))), 2)
-    shares = {best[math.floor(place)]: round(1 - place % 1, 2)} | {best[math.ceil(place)]: round(place % 1, 2) or 1.0}
-    return [(free[index], share) for index, share in shares.items()]
+def standing_against(rival: Point, trained: Point) -> Standing:
+    """On a test set that had no part in choosing either."""
+    change, ratio = Pairs(rival.scores, trained.scores).changes()
+    outcome = _outcome(change, ratio, is_cheapest=True, is_mix=False)
+    return Standing({rival.name: 1.0}, outcome, len(trained.scores), change, ratio)
+
+
+def _outcome(change: Estimate, ratio: Estimate, is_cheapest: bool, is_mix: bool) -> str:
+    if change.low > 0:
+        return "ahead"
+    if is_cheapest and ratio.high < 1:
+        return "cheaper"
+    if change.high < 0:
+        return "behind"
+    return "dearer" if ratio.low > 1 and not is_mix else "level"

@@ -53,8 +53,8 @@ def judge(pairs: Pairs, margin: float, columns: Collection[str] = (), others: Se
     """`columns` are more to slice by. `others` are test sets, which have a say in accuracy but not in tokens."""
     kept = covered(pairs)
     verdict = judge_pooled(kept, margin)
-    reasons = Counter(np.where(np.isnan(pairs.worst_accuracy_change), "got no score", pairs.faults()))
-    coverage = reasons.pop("", 0) / len(pairs)
+    left_out = Counter(np.where(np.isnan(pairs.worst_accuracy_change), "got no score", pairs.faults()))
+    coverage = left_out.pop("", 0) / len(pairs)
     evaluations = [side.evaluation for each in (pairs, *others) for side in (each.base, each.tuned)]
     doubts = list(dict.fromkeys(doubt for each in evaluations for doubt in each.doubts))
     # A test set on which both sides guess has not held: it has said nothing.
@@ -63,25 +63,30 @@ def judge(pairs: Pairs, margin: float, columns: Collection[str] = (), others: Se
     slices = find_slices(kept, margin, columns, [part for name, part in test_sets.items() if name not in idle])
     verdict = replace(verdict, coverage=coverage, slices=slices, not_checked=list(_not_checked(pairs, idle)))
 
-    harmed = [each for each in slices if each.harmed]
-    suspect = [each for each in slices if each.kind == "set" and each.accuracy_change.high < -margin]
-    if harmed:
-        verdict = _with_harm(verdict, harmed, margin)
-    elif verdict.outcome is Outcome.WORSE:
-        pass
-    elif doubts:
-        verdict = overruled(verdict, "the evaluations cannot be trusted as they are")
-    elif coverage < 1 - MOST_LEFT_OUT and not math.isnan(verdict.accuracy_change.value):
-        cure = "To settle it, correct --task or the golds of those problems, or remove them."
-        verdict = overruled(verdict, f"the task can score only {_share_down(coverage)} of the problems", cure)
-    elif suspect and verdict.outcome is Outcome.SHOWN:
-        finding = f"accuracy seems to have fallen on {suspect[0].name}: {points(suspect[0].accuracy_change)}"
-        verdict = overruled(verdict, finding, "To settle it, add problems to that set.")
-    left_out = ", and ".join(f"{count:,} that {why}" for why, count in reasons.items())
-    scope = (
-        [f"The verdict covers {_share_down(coverage)} of the problems. It leaves out {left_out}."] if reasons else []
-    )
-    return replace(verdict, reasons=[*verdict.reasons, *doubts, *scope], doubts=doubts)
+    verdict = _unless_hidden(verdict, doubts, margin)
+    reasons = [*verdict.reasons, *doubts]
+    if left_out:
+        counts = ", and ".join(f"{count:,} that {why}" for why, count in left_out.items())
+        reasons.append(f"The verdict covers {_share_down(coverage)} of the problems. It leaves out {counts}.")
+    return replace(verdict, reasons=reasons, doubts=doubts)
+
+
+def _unless_hidden(verdict: Verdict, doubts: list[str], margin: float) -> Verdict:
+    """The pooled verdict stands, unless it may hide a loss."""
+    if harmed := [each for each in verdict.slices if each.harmed]:
+        return _with_harm(verdict, harmed, margin)
+    if verdict.outcome is Outcome.WORSE:
+        return verdict
+    if doubts:
+        return overruled(verdict, "the evaluations cannot be trusted as they are")
+    if verdict.coverage < 1 - MOST_LEFT_OUT and not math.isnan(verdict.accuracy_change.value):
+        cure = "To settle it, correct --task or the golds of the others, or remove them."
+        return overruled(verdict, f"the task can score only {_share_down(verdict.coverage)} of the problems", cure)
+    for each in verdict.slices if verdict.outcome is Outcome.SHOWN else ():
+        if each.kind == "set" and each.accuracy_change.high < -margin:
+            finding = f"accuracy seems to have fallen on {each.name}: {points(each.accuracy_change)}"
+            return overruled(verdict, finding, "To settle it, add problems to that set.")
+    return verdict
 
 
 def covered(pairs: Pairs) -> Pairs:
@@ -102,14 +107,14 @@ def _with_harm(verdict: Verdict, harmed: list[Slice], margin: float) -> Verdict:
     first, *others = harmed
     size = counted(len(first.members), "problem")
     if verdict.outcome is Outcome.WORSE:
-        reasons = [*verdict.reasons, f"It is harmed on {some_of([each.name for each in harmed], 3)}."]
+        reasons = [*verdict.reasons, f"Harmed slices: {some_of([each.name for each in harmed], 3)}."]
         return replace(verdict, reasons=reasons)
     reasons = [
         f"{_OPENINGS[Outcome.WORSE]}: accuracy fell by {-100 * first.accuracy_change.value:.1f} points on one slice, "
         f"{first.name} ({size}), which is beyond {margin_words(margin)}."
     ]
     if others:
-        reasons.append(f"It is also harmed on {some_of([each.name for each in others], 3)}.")
+        reasons.append(f"Other harmed slices: {some_of([each.name for each in others], 3)}.")
     return replace(verdict, outcome=Outcome.WORSE, reasons=reasons, problems_needed=None)
 
 
@@ -124,9 +129,7 @@ def _not_checked(pairs: Pairs, idle_sets: list[str]) -> Iterator[str]:
 def judge_pooled(pairs: Pairs, margin: float) -> Verdict:
     """Shown needs both claims to be shown, so their errors do not add up."""
     check_margin(margin)
-    bootstrap = pairs.bootstrap()
-    accuracy = bootstrap.share_change(pairs.accuracy_change)
-    tokens = bootstrap.ratio(pairs.tuned.tokens, pairs.base.tokens)
+    accuracy, tokens = pairs.changes()
     evidence, caveats = _evidence(pairs)
 
     def verdict(outcome: Outcome, finding: str, *advice: str, needed: int | None = None) -> Verdict:

@@ -80,10 +80,12 @@ def describe_model(settings: EvalSettings) -> str:
 
 
 def describe_protocol(settings: EvalSettings) -> str:
-    grading = ", lenient grading" if settings.lenient else ", strict grading" * is_maths(settings.task)
+    grading = ""
+    if settings.lenient or is_maths(settings.task):
+        grading = ", lenient grading" if settings.lenient else ", strict grading"
     return (
-        f"task {one_line(settings.task)}, N = {settings.problems_per_prompt}, {counted(settings.samples, 'sample')} a "
-        f"problem, temperature {settings.temperature:g}, top-p {settings.top_p:g}, "
+        f"task {one_line(settings.task)}, N = {settings.problems_per_prompt}, {counted(settings.samples, 'sample')} "
+        f"per problem, temperature {settings.temperature:g}, top-p {settings.top_p:g}, "
         f"limit {settings.token_limit:,} tokens{grading}"
     )
 

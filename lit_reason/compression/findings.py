@@ -22,9 +22,10 @@ from lit_reason.analysis.frontier import Point, points_table, shared_points
 from lit_reason.analysis.report import Sections, write_report
 from lit_reason.analysis.runs import Run, read_baselines, read_metrics
 from lit_reason.analysis.scores import score
+from lit_reason.analysis.standing import DOES_AS_WELL, standing_against
 from lit_reason.analysis.verdict import MOST_LEFT_OUT, Outcome
 from lit_reason.analysis.wording import Table, token_words
-from lit_reason.compression.rival import DOES_AS_WELL, against_rival, standing_against, why_no_rival
+from lit_reason.compression.rival import against_rival, why_no_rival
 from lit_reason.errors import UserError, require
 from lit_reason.storage.evaluation import Evaluation, evaluation_folders, read_evaluation
 from lit_reason.terminal import one_line, table

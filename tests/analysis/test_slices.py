@@ -4,6 +4,7 @@ import importlib
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -188,6 +189,17 @@ def test_a_compress_folder_has_one_verdict_in_which_other_skills_have_a_say(comp
     assert (compressed / "report/slices-1.png").is_file()
     with pytest.raises(UserError, match="give it alone"):
         compare(compressed, compressed / "judging/base")
+
+
+@pytest.mark.parametrize(("step", "said"), [(0, "Worse: accuracy fell by 75.0"), (8, "not judged on a test set")])
+def test_a_card_gives_the_verdict_of_compress_and_never_that_of_the_validation_set(compressed, sides, step, said):
+    from lit_reason.export.model_card import _results
+
+    before, after = map(read_evaluation, sides([1] * 400, [1] * 400, folder="fit/eval"))
+    checkpoint = compressed / "fit/checkpoints/last.ckpt"
+    card = "\n".join(_results(SimpleNamespace(checkpoint=checkpoint, step=step, before=before, after=after, config={})))
+    assert said in card and "Saving shown" not in card
+    assert "Question" not in card and str(compressed) not in card
 
 
 def test_a_report_never_replaces_the_users_file(sides):
