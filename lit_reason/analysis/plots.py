@@ -46,7 +46,7 @@ _CURVES = {  # title: the columns drawn solid and dashed, and whether they are s
     "EMA of the pass ratio": (["pass_ratio/ema"], True),
     "Seconds a step": (["time/step"], False),
 }
-_STATES = {  # each has its own marker too, for readers who see no colour
+_STATES: dict[str, Any] = {  # each has its own marker too, for readers who see no colour
     "harmed": {"color": "#cf222e", "marker": "X", "label": "harmed"},
     "held": {"color": "#1a7f37", "marker": "o", "label": "held"},
     "unresolved": {"color": "0.45", "marker": "s", "label": "too small to tell"},

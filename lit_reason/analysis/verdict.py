@@ -18,6 +18,7 @@ from lit_reason.errors import require
 DEFAULT_MARGIN = 0.02
 _NEAR_CHANCE = 0.05  # of the way from guessing to being always right
 MOST_LEFT_OUT = 0.2  # of the problems: with more, a verdict on the rest would not speak for the data
+_COLLAPSE = 0.9  # a loss that luck rarely gives, even in a slice too small to be called harmed
 _SUPPOSED_SAVING = 0.1  # what to plan for when the set measured none, but cannot rule this out
 
 
@@ -83,9 +84,10 @@ def _unless_hidden(verdict: Verdict, doubts: list[str], margin: float) -> Verdic
         cure = "To settle it, correct --task or the golds of the others, or remove them."
         return overruled(verdict, f"the task can score only {_share_down(verdict.coverage)} of the problems", cure)
     for each in verdict.slices if verdict.outcome is Outcome.SHOWN else ():
-        if each.kind == "set" and each.accuracy_change.high < -margin:
+        has_collapsed = each.accuracy_change.value <= -_COLLAPSE and len(each.members) >= MIN_PROMPTS
+        if (each.kind == "set" or has_collapsed) and each.accuracy_change.high < -margin:
             finding = f"accuracy seems to have fallen on {each.name}: {points(each.accuracy_change)}"
-            return overruled(verdict, finding, "To settle it, add problems to that set.")
+            return overruled(verdict, finding, "To settle it, add more such problems.")
     return verdict
 
 

@@ -72,8 +72,8 @@ class Probe:
                     f"The task {self.task.name} cannot tell right from wrong: it passed another problem's reply, or an "
                     f"empty one, on {len(fooled)} of the {len(first)} problems tried. Make its scoring stricter."
                 )
-            elif always := [index for index in always if index not in self._failed]:
-                always += self._accepting_wrong_replies([index for index in rest if index not in self._failed])[1]
+            elif always := always - self._failed:
+                always |= self._accepting_wrong_replies([index for index in rest if index not in self._failed])[1]
                 found.faults |= dict.fromkeys(always, "cannot fail")
         except UserError as error:
             found.doubt = f"The task could not be tried on wrong replies, because {error}."

@@ -123,6 +123,12 @@ def test_the_verdict_says_what_it_could_not_tell(sides):
     assert "Not checked: safety" in str(result) and "--eval.samples=2" in str(result)
 
 
+def test_a_class_of_five_that_is_wholly_lost_keeps_a_saving_from_being_shown(sides):
+    rare = np.arange(400) % 80 == 0
+    result = compare(*sides(*trade(rare), gold=["fraud" if own else "ab"[n % 2] for n, own in enumerate(rare)]))
+    assert result.verdict.reasons[0].startswith("Inconclusive: accuracy seems to have fallen on gold = fraud")
+
+
 def test_a_set_too_small_to_be_harmed_still_keeps_a_saving_from_being_shown(store, rows):
     def evaluation(name, usual, rare, tokens):
         rare = rows([rare] * 4, tokens, question=[f"Rare {n}" for n in range(4)])
