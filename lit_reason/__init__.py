@@ -14,12 +14,15 @@ _HOMES = {
     "tasks": ["FunctionTask", "Task"],
     "predict.predictor": ["Prediction", "Predictor"],
     "cli.compress": ["compress"],
+    "analysis.folders": ["compare"],
+    "workflows.export": ["export"],
     "compression.conclusion": ["CompressResult"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
     # ruff: noqa: F401
+    from lit_reason.analysis.folders import compare
     from lit_reason.callbacks.budget import BudgetEnforcer
     from lit_reason.callbacks.entropy import EntropyLogger
     from lit_reason.callbacks.pass_ratio import PassRatioEMA
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from lit_reason.settings import EvalProtocol, OptimSettings, PolicySettings, RolloutSettings
     from lit_reason.strategies import ShardedStrategy
     from lit_reason.tasks import FunctionTask, Task
+    from lit_reason.workflows.export import export
 else:
 
     def __getattr__(name: str) -> object:

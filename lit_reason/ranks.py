@@ -68,6 +68,13 @@ class Ranks:
             raise CleanStop(f"received {signal.Signals(number).name}", status=128 + number)
         return [shares[i % self.size][i // self.size] for i in range(len(items))]
 
+    def each(self, work: Callable[[], Result]) -> list[Result]:
+        """Every rank works, and all get every result. They stop together, as in `map`."""
+        return self.map(lambda _: [work()], range(self.size))
+
+    def raise_if_signalled(self) -> None:
+        self.each(lambda: None)
+
     @staticmethod
     def on_first(work: Callable[[], Result]) -> Result:
         """Only rank 0 works, and all get its result or its error. A signal is left for the next `map`."""

@@ -149,3 +149,12 @@ class EvalProtocol:
         require(self.problems_per_prompt >= 1, "--eval.problems_per_prompt must be 1 or more")
         require(self.temperature >= 0, "--eval.temperature must be 0 (greedy) or more")
         require(0 < self.top_p <= 1, "--eval.top_p must be above 0 and at most 1")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """On a reply outside training. They are the --budget flags `eval_tokens`, `force_answer` and `answer_tokens`."""
+
+    tokens: int
+    force_answer: bool = False
+    answer_tokens: int | None = None

@@ -1,109 +1,104 @@
-"""The config that a checkpoint holds: written from a module's parts, and built into those parts again."""
+"""The module's arguments from stored settings: a checkpoint's, or a recipe's."""
 
-import dataclasses
-import inspect
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
-from lit_reason.callbacks.budget import BudgetEnforcer
-from lit_reason.callbacks.entropy import EntropyLogger
-from lit_reason.callbacks.pass_ratio import PassRatioEMA
-from lit_reason.callbacks.plateau import Plateau
-from lit_reason.data.datamodule import ProblemDataModule
-from lit_reason.errors import UserError
-from lit_reason.grading.grader import Grader
-from lit_reason.grading.prompt_format import PromptFormat
-from lit_reason.rl.advantages import Advantage
-from lit_reason.rl.filters import GroupFilter
-from lit_reason.rl.losses import Loss
-from lit_reason.rl.revisers import Reviser
-from lit_reason.rl.rewards import Reward
+from lit_reason.config import PARTS, SETTINGS, Config
+from lit_reason.errors import UserError, require
+from lit_reason.methods.method import Method
+from lit_reason.recipes import contents
 from lit_reason.rl.terms import Term
-from lit_reason.settings import EvalProtocol, OptimSettings, PolicySettings, RolloutSettings, init_args, is_plain
+from lit_reason.sampling.builtin import BuiltinSampler
+from lit_reason.sampling.sampler import Sampler
+from lit_reason.settings import PolicySettings
 from lit_reason.storage.trust import Trust
-from lit_reason.tasks.choosing import stored_settings
+from lit_reason.tasks.choosing import make_task
 
-# Each is a group of flags, and an argument of the module.
-SETTINGS: dict[str, type] = {
-    "policy": PolicySettings,
-    "rollout": RolloutSettings,
-    "optim": OptimSettings,
-    "budget": BudgetEnforcer,
-    "pass_ratio": PassRatioEMA,
-    "entropy": EntropyLogger,
-    "plateau": Plateau,
-}
-# Each may be swapped for a subclass, by its `class_path`.
-PARTS: dict[str, type] = {
-    "prompt": PromptFormat,
-    "grader": Grader,
-    "reviser": Reviser,
-    "filter": GroupFilter,
-    "reward": Reward,
-    "advantage": Advantage,
-    "loss": Loss,
-}
+_ARGUMENTS = {*SETTINGS, *PARTS, "task", "sampler", "methods", "output", "lora_rank"}
+
+
+def config_of(policy: object, lora_rank: int | None, groups: Mapping[str, Any]) -> Config:
+    """From the module's arguments."""
+    require(
+        isinstance(policy, str | os.PathLike | PolicySettings),
+        f"the policy must be a Hub id or a folder, and this is a {type(policy).__name__}: lit-reason loads the weights "
+        "itself, so save a loaded model and its tokenizer with save_pretrained(FOLDER), and give FOLDER",
+    )
+    unknown = ", ".join(groups.keys() - _ARGUMENTS)
+    require(not unknown, f"ReasoningModule has no argument {unknown}: use {', '.join(sorted(_ARGUMENTS))}")
+    settings = policy if isinstance(policy, PolicySettings) else PolicySettings(str(policy))
+    settings = replace(settings, name=str(settings.name))  # a checkpoint cannot hold a Path
+    if lora_rank is not None:
+        settings = replace(settings, lora_rank=lora_rank)
+    given = {name: value for name, value in groups.items() if value is not None}
+    given["task"] = make_task(given.get("task", "math"))
+    return Config(policy=settings, **given)
+
+
+def recipe_arguments(names: str | Sequence[str], given: dict[str, Any]) -> dict[str, Any]:
+    layers = [layer for name in ([names] if isinstance(names, str) else names) for layer in contents(name)]
+    return _arguments(layers, given)
+
+
+def checkpoint_arguments(checkpoint: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """`given` may also hold `trust_code`."""
+    config, given = yaml.safe_load(checkpoint["config"]), dict(given)
+    trust = Trust(bool(given.pop("trust_code", False)))
+    trust.admit(config, "the checkpoint")
+    used = {name: config[name] for name in (*PARTS, "methods", "task") if name in config and name not in given}
+    trust.check_imports(used)
+    trust.check(used)
+    return _arguments([{name: value for name, value in config.items() if name != "sampler"}], given)
+
+
+def _arguments(layers: list[dict[str, Any]], given: dict[str, Any]) -> dict[str, Any]:
+    """Later layers win, and each given argument replaces its group. A model's name replaces only the name."""
+
+    def merged(name: str) -> dict[str, Any]:
+        return {key: value for layer in layers for key, value in layer.get(name, {}).items()}
+
+    given = {name: value for name, value in given.items() if value is not None}
+    if isinstance(given.get("policy"), str | os.PathLike):
+        given["policy"] = PolicySettings(**merged("policy") | {"name": os.fspath(given["policy"])})
+    arguments = {name: kind(**merged(name)) for name, kind in SETTINGS.items() if name not in given}
+    for name in (*PARTS, "methods", "sampler"):
+        if name not in given and (specs := [layer[name] for layer in layers if layer.get(name)]):
+            arguments[name] = build(name, *specs)
+    return arguments | {"task": merged("task") or "math"} | given
 
 
 def allow_subclasses() -> None:
     """By default jsonargparse takes no subclass of a dataclass."""
-    set_parsing_settings(subclasses_enabled=[PromptFormat, Reviser, GroupFilter, Reward, Term, Advantage, Loss])
+    set_parsing_settings(subclasses_enabled=[*filter(is_dataclass, PARTS.values()), Term, Method])
 
 
-def config_of(module: Any) -> dict[str, Any]:
-    """As the command line would write it. Data that was given as objects is left out."""
-    own = {"policy": module.policy_settings, "prompt": module.collector.encoder.wording, "grader": module.task.grader}
-    config = {name: init_args(own.get(name) or getattr(module, name), kind) for name, kind in SETTINGS.items()}
-    config |= {name: spec_of(own.get(name) or getattr(module, name)) for name in PARTS}
-    data = init_args(module.data, ProblemDataModule)
-    data |= {name: None for name in ("train", "val", "test") if not isinstance(data.get(name), str)}
-    config |= {"task": stored_settings(module.task), "eval": init_args(module.data.protocol, EvalProtocol)}
-    return {"seed_everything": data.pop("seed"), "data": data, **config}
+def add_part(parser: ArgumentParser, name: str) -> None:
+    """The flags of a group that takes a class."""
+    if name == "methods":
+        parser.add_argument("--methods", type=list[Method] | None, help="The methods to take in turn; null is RL.")
+        return
+    default = BuiltinSampler if name == "sampler" else PARTS[name]
+    base = Sampler if name == "sampler" else default
+    parser.add_subclass_arguments(base, name, default={"class_path": f"{default.__module__}.{default.__name__}"})
 
 
-def spec_of(part: Any) -> dict[str, Any]:
-    parameters = inspect.signature(type(part)).parameters
-    names = list(parameters)
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):  # jsonargparse sees where they are passed
-        names = ArgumentParser().add_class_arguments(type(part), fail_untyped=False)
-    arguments = {name: getattr(part, name) for name in names if hasattr(part, name)}
-    if isinstance(part, Reward) and arguments.get("terms"):
-        arguments["terms"] = list(map(spec_of, arguments["terms"]))
-    if isinstance(part, PromptFormat) and arguments.get("example"):
-        arguments["example"] = list(map(dataclasses.asdict, arguments["example"]))
-    arguments = {name: value for name, value in arguments.items() if is_plain(value)}
-    return {"class_path": f"{type(part).__module__}.{type(part).__qualname__}", "init_args": arguments}
-
-
-def build(name: str, spec: dict[str, Any]) -> Any:
+def build(name: str, *specs: Any) -> Any:
     allow_subclasses()
     parser = ArgumentParser(exit_on_error=False)
-    parser.add_subclass_arguments(PARTS[name], name)
+    parser.add_argument("--config", action="config")
+    add_part(parser, name)
     try:
-        return parser.instantiate(parser.parse_object({name: spec}))[name]
+        return parser.instantiate(parser.parse_args([f"--config={yaml.safe_dump({name: spec})}" for spec in specs]))[
+            name
+        ]
     except ArgumentError as error:
+        named = specs[-1].get("class_path", "") if isinstance(specs[-1], dict) else ""
         raise UserError(
-            f"cannot build the run's {name} {spec.get('class_path')}: work in a folder where it can be imported, "
+            f"cannot build the run's {name} {named}: work in a folder where it can be imported, "
             f"or in Python pass it as {name}= ({error})"
         ) from error
-
-
-def arguments_from(checkpoint: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """The module's arguments. A model that is given by its name says where the starting model is now.
-
-    `given` may also hold `trust_code`.
-    """
-    config = yaml.safe_load(checkpoint["config"])
-    given = dict(given)
-    trust = Trust(bool(given.pop("trust_code", False)))
-    trust.admit(config, "the checkpoint")
-    used = {name: config[name] for name in (*PARTS, "task") if name in config and name not in given}
-    trust.check_imports(used)
-    trust.check(used)
-    if not isinstance(given.get("policy"), PolicySettings | None):
-        given = given | {"policy": PolicySettings(**config["policy"] | {"name": str(given["policy"])})}
-    arguments = {name: kind(**config.get(name, {})) for name, kind in SETTINGS.items()}
-    arguments |= {name: build(name, config[name]) for name in PARTS if name in config and name not in given}
-    return arguments | {"task": config.get("task", "math")} | given

@@ -15,21 +15,23 @@ MODULES = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path f
 LAYERS = [
     {"__main__"},
     {"cli"},
+    {"workflows"},
     {"serve", "compression"},
     {"predict"},
-    {"preflight", "export"},
+    {"preflight", "exporting"},
     {"module"},
-    {"lineage"},
-    {"changes"},
-    {"strategies", "stored_config"},
-    {"callbacks"},
-    {"step"},
+    {"stored_config", "preparing"},
+    {"config"},
+    {"methods", "runs"},
+    {"strategies", "evaluation"},
+    {"callbacks", "llm"},
+    {"step", "recipes"},
     {"sampling", "analysis"},
     {"data", "model", "rl"},
     {"tasks"},
     {"grading", "storage", "kernels", "client", "sandbox"},
     {"settings", "ranks"},
-    {"records", "errors", "seeds", "terminal", "__init__"},
+    {"records", "errors", "seeds", "terminal", "progress", "__init__"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
@@ -92,6 +94,7 @@ def test_a_hidden_circle_is_found(back):
         ("rl", {"lightning"}),
         ("sampling", {"lightning"}),
         ("model", {"lightning"}),
+        ("recipes", {"lightning", "torch", "transformers"}),
     ],
 )
 def test_a_part_does_not_reach_a_heavy_library_by_any_path(part, barred):

@@ -1,4 +1,4 @@
-"""What the free alternatives show: their table, the forecast and the advice."""
+"""What the free alternatives show: their table and the advice."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -6,31 +6,27 @@ from dataclasses import astuple
 from pathlib import Path
 
 from lit_reason.analysis.choosing import best_on_half, choosing_half, unseen
-from lit_reason.analysis.forecast import Forecast, Plan, Prices, forecast, forecast_lines
+from lit_reason.analysis.cost import Cost, Plan, Prices, training_cost
 from lit_reason.analysis.frontier import Point, points_table, shared_points
 from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.plots import frontier_plot
 from lit_reason.analysis.runs import ADVICE_FILE, read_baselines
 from lit_reason.analysis.verdict import Outcome, is_guessing, judge
-from lit_reason.analysis.wording import FREE_FLAGS, counted, margin_words, points, relative, strict_json
+from lit_reason.analysis.wording import FREE_FLAGS, counted, margin_words, points, relative
 from lit_reason.storage.evaluation import EvalSettings
 from lit_reason.storage.files import replace_csv, replace_file
 from lit_reason.terminal import one_line, printable, table
 
-FORMAT_VERSION = 1  # of forecast.json
-_WORTH_TRAINING = 0.8  # of the tokens that are spent without it
 _ACTIONS = {"brief": "use this prompt", "no": "turn thinking off", "forced": "force at this limit", "packed": "pack"}
 
 
 def conclude_baselines(folder: Path, margin: float, plan: Plan, seconds: float, prices: Prices | None) -> str:
-    """Write the table, the plot, the forecast and the advice, and give their text."""
+    """Write the table, the plot and the advice, and give their text."""
     base, *others = found = shared_points(read_baselines(folder), {})
-    forced = [each.scores for each in others if each.name.startswith("forced")]
-    expected = forecast(base.scores, forced, plan, seconds)
-    advice = "\n".join(map(printable, advise(found, expected, margin, plan, prices)))
+    cost = training_cost(base.scores, plan, seconds)
+    advice = "\n".join(map(printable, advise(found, cost, margin, prices)))
     replace_csv(folder / "baselines.csv", _csv_rows(found))
     replace_file(folder / "baselines.png", frontier_plot(found))
-    replace_file(folder / "forecast.json", strict_json({"version": FORMAT_VERSION, "forecast": expected}))
     replace_file(folder / ADVICE_FILE, advice + "\n")
     flags = "\n".join(f"{each.name:<16}{printable(flags_of(each, base))}" for each in others)
     return "\n\n".join(filter(None, [table(points_table(found, base)), flags, advice]))
@@ -48,31 +44,22 @@ def flags_of(point: Point, base: Point, dashes: str = "--") -> str:
     return " ".join(f"{dashes}{FREE_FLAGS[name]}={spelled(own, name)}" for name in changed)
 
 
-def advise(
-    found: Sequence[Point], expected: Forecast | None, margin: float, plan: Plan, prices: Prices | None
-) -> Iterator[str]:
+def advise(found: Sequence[Point], cost: Cost, margin: float, prices: Prices | None) -> Iterator[str]:
     base, *others = found
-    if not expected or is_guessing(base.scores):
+    if is_guessing(base.scores):
         yield "The model is at or near zero accuracy, or no better than chance, so no saving means anything."
         yield "Advice: check --task, the golds and --budget.eval_tokens with `lit-reason check`, or use a better model."
         return
     free, proven, lines = _best_free(base, others, margin)
     yield from lines
-    rival = free or base
-    yield from ("", "Forecast (an estimate):")
-    yield from (f"- {line}" for line in forecast_lines(expected, plan, (rival.name, rival.tokens.value), prices))
-    yield ""
-    use = free and f"{_ACTIONS[free.name.partition('_')[0]]}: {flags_of(free, base)}"
-    caution = "Its accuracy is not proven, so evaluate it on more problems before you rely on it."
-    if expected.tokens_per_problem < _WORTH_TRAINING * rival.tokens.value:
-        yield f"Advice: train with this command: {plan.command}"
-        yield from [f"Until then, {use}", *[caution] * (not proven)] if free else ()
-    elif free:
-        yield from [f"Advice: {use}", *[caution] * (not proven)]
-        yield f"Training is not forecast to save much more, but it may raise accuracy: {plan.command}"
-    else:
-        yield "Advice: keep the model as it is. Nothing here suggests that its right replies can be much shorter."
-        yield f"Only training can tell for sure: {plan.command}"
+    yield from ("", f"Training, by estimate: {cost}", cost.payback((free or base).tokens.value, prices), "")
+    if not free:
+        yield f"Advice: only training can save tokens here. Use `compress`, or train with: {cost.plan.command}"
+        return
+    yield f"Advice: {_ACTIONS[free.name.partition('_')[0]]}: {flags_of(free, base)}"
+    if not proven:
+        yield "Its accuracy is not proven, so evaluate it on more problems before you rely on it."
+    yield f"Training may save more. Use `compress`, or train with: {cost.plan.command}"
 
 
 def _best_free(base: Point, others: Sequence[Point], margin: float) -> tuple[Point | None, bool, list[str]]:

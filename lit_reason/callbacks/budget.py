@@ -11,7 +11,7 @@ import numpy as np
 from lit_reason.callbacks.reporting import StepWatcher
 from lit_reason.errors import require
 from lit_reason.records import Group, StepReport, accuracy
-from lit_reason.step.forcing import Forcing
+from lit_reason.settings import Limits
 
 log = logging.getLogger(__name__)
 
@@ -96,8 +96,8 @@ class BudgetEnforcer(StepWatcher):
         return max(0, min(self.eval_tokens, self.context_window - prompt_length))
 
     @property
-    def forcing(self) -> Forcing | None:
-        return Forcing(self.context_window, self.answer_tokens) if self.force_answer else None
+    def limits(self) -> Limits:
+        return Limits(self.eval_tokens, self.force_answer, self.answer_tokens)
 
     @property
     def needs_calibration(self) -> bool:

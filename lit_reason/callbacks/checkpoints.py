@@ -7,7 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_reason.callbacks.reporting import save_metrics, validated
+from lit_reason.callbacks.recorder import StepRecorder
+from lit_reason.callbacks.reporting import validated
 from lit_reason.errors import CleanStop, require
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.run_folder import RunFolder
@@ -28,14 +29,22 @@ class Checkpointer(Checkpoint):
 
     def __init__(
         self,
-        run: RunFolder,
         every_steps: int = 10,
         best: Literal["accuracy", "tokens"] | None = "accuracy",
         sharded: bool | None = None,
     ) -> None:
         require(every_steps >= 1, "--checkpoint.every_steps must be 1 or more")
-        self.run, self.every_steps, self.best, self.sharded = run, every_steps, best, sharded
+        self.every_steps = every_steps
+        self.best = best
+        self.sharded = sharded
         self.best_scores: dict[str, list[float]] = {}  # best.ckpt's, under its rule: a resume may change the rule
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._recorder = StepRecorder.of(trainer)
+
+    @property
+    def run(self) -> RunFolder:
+        return self._recorder.run
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.sharded is not None and hasattr(trainer.strategy, "sharded_checkpoints"):
@@ -76,7 +85,7 @@ class Checkpointer(Checkpoint):
             self.run.keep_checkpoint("best", earlier)
 
     def _save(self, trainer: Trainer, name: str) -> None:
-        save_metrics(trainer)  # first, so that a checkpoint is never ahead of metrics.csv
+        self._recorder.save(trainer)  # first, so that a checkpoint is never ahead of metrics.csv
         trainer.save_checkpoint(self.run.checkpoint(name), weights_only=False)
 
     def state_dict(self) -> dict[str, Any]:

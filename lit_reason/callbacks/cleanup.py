@@ -1,10 +1,13 @@
 """Lightning does not call `teardown` after an error."""
 
-from typing import Any
+from collections.abc import Callable
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 
 class Cleanup(Callback):
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        pl_module.release_sampler(exception)
+    def __init__(self, release: Callable[[BaseException], None]) -> None:
+        self.release = release
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.release(exception)

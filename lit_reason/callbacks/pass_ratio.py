@@ -35,6 +35,10 @@ class PassRatioEMA(StepWatcher):
         if ratios.size:
             batch = float(ratios.mean())
             self.value = batch if self.value is None else self.decay * self.value + (1 - self.decay) * batch
+        return self.current
+
+    @property
+    def current(self) -> float:
         return 1.0 if self.value is None else self.value
 
     def warn_if_run_is_short(self, steps: int) -> None:

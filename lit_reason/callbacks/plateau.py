@@ -2,12 +2,11 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_reason.callbacks.reporting import validated
 from lit_reason.errors import require
 
 log = logging.getLogger(__name__)
@@ -47,12 +46,10 @@ class Plateau(Callback):
         elif self.is_flat:
             self._stop(trainer)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        rising = pl_module.step_size.is_rising(pl_module.optim.adapts, trainer.global_step)
-        if trainer.state.fn == TrainerFn.FITTING and not rising:
-            accuracy, tokens = validated(trainer, "accuracy"), validated(trainer, "tokens_per_problem")
-            if self.reached(accuracy, tokens):
-                self._stop(trainer)
+    def update(self, trainer: Trainer, validated: Mapping[str, float]) -> None:
+        """The module calls it after each validation that counts: one of the last method, at a settled rate."""
+        if self.reached(validated["accuracy"], validated["tokens_per_problem"]):
+            self._stop(trainer)
 
     def _stop(self, trainer: Trainer) -> None:
         trainer.should_stop = True

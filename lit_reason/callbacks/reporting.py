@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.trainer.states import TrainerFn
 
+from lit_reason.callbacks.recorder import StepRecorder
 from lit_reason.records import StepReport
 
 
@@ -15,7 +16,7 @@ def log_metrics(trainer: Trainer, metrics: Mapping[str, float]) -> None:
     values = {name: float(value) for name, value in metrics.items()}
     trainer.callback_metrics.update({name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()})
     trainer.logged_metrics.update({name: trainer.callback_metrics[name] for name in values})
-    for logger in _loggers(trainer):
+    for logger in StepRecorder.of(trainer).loggers(trainer):
         logger.log_metrics(values, step=trainer.global_step)
 
 
@@ -24,15 +25,17 @@ def validated(trainer: Trainer, name: str) -> float:
     return trainer.callback_metrics[f"val/{name}"].item()
 
 
-def save_metrics(trainer: Trainer) -> None:
-    for logger in _loggers(trainer):
-        logger.save()
-
-
-def _loggers(trainer: Trainer) -> list[Logger]:
-    """The user's, and the run folder's `metrics.csv` if it is not among them."""
-    module: Any = trainer.lightning_module
-    return list(dict.fromkeys([*trainer.loggers, module.metrics_file]))
+def log_results(module: LightningModule, results: Mapping[str, float]) -> None:
+    """An evaluation's metrics, which are the same on every rank."""
+    trainer = module.trainer
+    metrics = {f"{'test' if trainer.testing else 'val'}/{name}": value for name, value in results.items()}
+    if trainer.state.fn == TrainerFn.FITTING:
+        return log_metrics(trainer, metrics)
+    StepRecorder.of(trainer).metrics.log_metrics(metrics, trainer.global_step)
+    # `validate` returns only what went through Lightning's own logging. With these two options it neither warns nor
+    # reduces the tensors, which are on the CPU, where NCCL would refuse them.
+    exact = {name: torch.tensor(value, dtype=torch.float64) for name, value in metrics.items()}
+    module.log_dict(exact, reduce_fx="max", sync_dist=True, rank_zero_only=True)
 
 
 class StepWatcher(Callback):

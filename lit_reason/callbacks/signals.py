@@ -1,8 +1,11 @@
-"""SIGTERM and Ctrl-C end the run at the next safe point."""
+"""SIGTERM and Ctrl-C end the work at the next safe point."""
 
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -18,28 +21,48 @@ class SignalListener(Callback):
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
 
-    def _listen(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Ours take the place of Lightning's handlers, which would save in the middle of a step and exit with 0."""
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning's handlers would save in the middle of a step and exit with 0. It puts the earlier ones back."""
+        _listen(self.ranks, trainer)
 
-        def handle(number: int, _: FrameType | None) -> None:
-            if number == signal.SIGINT:
-                signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C does not wait
-            if not self.ranks.stop_signal:
-                self.ranks.stop_signal = number
-                if trainer.strategy.launcher is not None:
-                    trainer.strategy.launcher.kill(signal.SIGTERM)  # the ranks that this process started
-
-        if threading.current_thread() is threading.main_thread() and not self.ranks.stop_signal:
-            for number in _STOP_SIGNALS:  # Lightning puts the earlier ones back when it ends
-                signal.signal(number, handle)
-
-    on_train_start = on_validation_start = on_test_start = _listen
+    on_validation_start = on_test_start = on_train_start
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        """Lightning kills this process when a rank that it started fails, which would lose our message and status."""
-        started = getattr(trainer.strategy.launcher, "procs", [])
-        if isinstance(exception, UserError):
-            for process in started:  # they would wait for this one
-                process.kill()
-        if isinstance(exception, UserError | CleanStop):
-            started.clear()
+        end_other_ranks(trainer, exception)
+
+
+@contextmanager
+def listening(ranks: Ranks, trainer: Trainer) -> Iterator[None]:
+    """For work outside Lightning's loops."""
+    earlier = _listen(ranks, trainer)
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _listen(ranks: Ranks, trainer: Trainer) -> dict[signal.Signals, Any]:
+    """Gives the handlers that it has replaced."""
+
+    def handle(number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C does not wait
+        if not ranks.stop_signal:
+            ranks.stop_signal = number
+            if trainer.strategy.launcher is not None:
+                trainer.strategy.launcher.kill(signal.SIGTERM)  # the ranks that this process started
+
+    if threading.current_thread() is not threading.main_thread() or ranks.stop_signal:
+        return {}
+    return {number: signal.signal(number, handle) for number in _STOP_SIGNALS}
+
+
+def end_other_ranks(trainer: Trainer, error: BaseException) -> None:
+    """Lightning kills this process when a rank that it started fails, which would lose our message and status."""
+    started = getattr(trainer.strategy.launcher, "procs", [])
+    others = started.copy()
+    if isinstance(error, UserError | CleanStop):
+        started.clear()
+    for process in others if isinstance(error, UserError) else ():
+        process.kill()  # it may be waiting for this one

@@ -5,6 +5,8 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
+from lit_reason.settings import OptimSettings
+
 _MEMORY = 0.7  # one step's KL is a noisy measure
 _FULL_STEPS = 4  # then the target falls as 1 / step: the plain waste goes first, and noise is soon most of a step
 _MOST_GROWTH = 30.0  # in one step
@@ -16,6 +18,16 @@ class StepSize(Callback):
 
     def __init__(self) -> None:
         self.state: dict[str, float] = {}
+
+    def next_rate(self, optim: OptimSettings, step: int, peak: float, present: float | None) -> float:
+        """`step` counts the present method's, from 1. After the warm-up, a rate that a callback has set stays."""
+        if step == 1:
+            self.state = {}
+        if optim.adapts:
+            return self.rate(optim.adapts, step, least=peak)
+        if step <= optim.warmup_steps:
+            return peak * step / optim.warmup_steps
+        return peak if step == 1 or present is None else present
 
     def rate(self, target_kl: float, step: int, least: float) -> float:
         """It never goes below the usual rate."""

@@ -1,6 +1,6 @@
 """The flags that matter first. The full parser needs torch and Lightning, which take seconds to import."""
 
-from lit_reason.cli.arguments import recipes
+from lit_reason.recipes import shipped
 
 _OTHERS = "baselines check fit validate test scale predict serve"
 COMMANDS = _EVERY = f"compress {_OTHERS}"
@@ -50,5 +50,5 @@ FLAGS = [
 def short_help(command: str, summary: str) -> str:
     lines = [f"  {flag:<29}{text}" for flag, commands, text in FLAGS if command in commands.split()]
     more = "--help=all lists every flag, and --print_config shows the settings that a command would use."
-    recipe_names = f"Recipes: {', '.join(recipes())}."
+    recipe_names = f"Recipes: {', '.join(shipped())}."
     return "\n".join([f"usage: lit-reason {command} [FLAGS]: {summary}", "", *lines, "", recipe_names, more])

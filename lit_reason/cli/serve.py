@@ -10,6 +10,8 @@ def run(argv: list[str]) -> None:
         all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))),
         "the extra lit-reason[serve] is not installed: run pip install '.[serve]' in lit-reason's source folder",
     )
-    from lit_reason.cli.serving import ServeCLI
+    from lit_reason.cli.trainer import ReasoningCLI
+    from lit_reason.workflows.serve import ServeSettings, serve
 
-    ServeCLI(argv, stage="predict").serve()
+    cli = ReasoningCLI(argv, "predict", {"": ServeSettings})
+    serve(cli.settings, cli.own[""])

@@ -8,10 +8,10 @@ from lit_reason.analysis.comparison import Comparison
 from lit_reason.analysis.verdict import Outcome
 from lit_reason.compression.folder import Folder, State
 from lit_reason.errors import UserError
-from lit_reason.export.exporter import SERVED_TYPE, TOLERANCE, export_model
-from lit_reason.export.fidelity import Fidelity
-from lit_reason.export.model_card import model_card
-from lit_reason.export.trained import read_trained
+from lit_reason.exporting.exporter import SERVED_TYPE, TOLERANCE, export_model
+from lit_reason.exporting.fidelity import Fidelity
+from lit_reason.exporting.model_card import model_card
+from lit_reason.exporting.trained import read_trained
 from lit_reason.model.saving import naming_write_errors
 from lit_reason.model.source import read_source, weights_fingerprint
 from lit_reason.storage.evaluation import read_settings
@@ -48,8 +48,17 @@ def discard_other_weights(folder: Folder, evaluations: list[Path]) -> None:
             remove_files(files, folder.path)
 
 
-def export_warnings(state: State) -> list[str]:
-    return Fidelity(**state.fidelity).warnings() if state.fidelity else []
+def export_notes(state: State, judged: bool) -> list[str]:
+    """`judged` is false where the device had room only for the adapter on its 4-bit base."""
+    if not state.fidelity:  # a folder of format 1 has none
+        return []
+    what = "The trained model was judged as it is exported, in bfloat16."
+    if not judged:
+        what = (
+            "The export does not fit this device, so the verdict is about the adapter on the 4-bit base, beside "
+            "that base. Evaluate the export where you will serve it."
+        )
+    return [what, *Fidelity(**state.fidelity).warnings()]
 
 
 def hand_over(folder: Folder, result: Comparison) -> bool:

@@ -37,7 +37,7 @@ def finished_result(folder: Folder, summary: str | None) -> CompressResult | Non
     return None if model and not model.is_dir() else CompressResult(verdict, folder.path, report, model, summary)
 
 
-def conclude(folder: Folder, margin: float, rival: str | None, notes: list[str], sizes: dict[str, int]) -> str:
+def conclude(folder: Folder, margin: float, notes: list[str], sizes: dict[str, int]) -> str:
     """Gives the closing text. verdict.json is written last, so all the rest is there once it is."""
     findings = read_findings(folder.path, margin, training=notes)
     page = findings.write_report(folder.path / "report")

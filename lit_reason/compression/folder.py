@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lit_reason.changes import changed_flags
 from lit_reason.errors import UserError, require
+from lit_reason.runs.flags import changed_results
 from lit_reason.storage.evaluation import what_changed
 from lit_reason.storage.files import replace_file, require_version
 from lit_reason.storage.ownership import remove_files, require_apart
@@ -27,15 +28,6 @@ STATE_FILE = "compress.json"
 JUDGING_PARTS = ("rollouts", "judging", "test", "general", "verdicts.jsonl", ".candidate")
 CLOSING_PARTS = ("report", "model", "verdict.json")
 _PARTS = ("free", "fit", *JUDGING_PARTS, *CLOSING_PARTS)
-# These say where or how fast the work is done, so a run may go on with others.
-_SAMPLER = ("concurrency", "timeout", "patience", "urls", "launch", "gpus", "max_rollouts", "kv_gib", "merge")
-_TRAINER = ("devices", "num_nodes", "strategy", "logger", "enable_progress_bar")
-_MAY_CHANGE = {
-    *(f"--sampler.{name}" for name in _SAMPLER),
-    *(f"--trainer.{name}" for name in _TRAINER),
-    *("--time_limit", "--optim.micro_batch_tokens", "--policy.activation_checkpointing", "--checkpoint.every_steps"),
-    *("--task.url", "--task.workers", "--task.timeout", "--baselines.hour_price", "--baselines.output_price"),
-}
 
 
 @dataclass
@@ -52,8 +44,9 @@ class State:
     fidelity: dict[str, Any] | None = None  # what the exporter measured of the candidate
     claimed: list[str] = field(default_factory=list)  # the parts that are this run's
 
-    def differences(self, other: "State") -> str:
-        flags = [text for name, text in changed_flags(self.config, other.config).items() if name not in _MAY_CHANGE]
+    def differences(self, other: "State", sized: Collection[str]) -> str:
+        """`sized` are the settings that the run works out for itself, and stores."""
+        flags = [text for name, text in changed_results(self.config, other.config).items() if name[2:] not in sized]
         return one_line("; ".join(flags or what_changed(self.made_by, other.made_by).values()), 400)
 
 
@@ -133,7 +126,7 @@ class Folder:
         require_apart(state.config.get("data", {}), results)
         remove_files(results, self.path)
 
-    def take(self, wanted: State, locks: ExitStack) -> State | str:
+    def take(self, wanted: State, locks: ExitStack, sized: Collection[str] = ()) -> State | str:
         """The state to go on from, with the folder locked until `locks` is closed; or why it cannot be used."""
         with ExitStack() as attempt:
             try:
@@ -147,7 +140,7 @@ class Folder:
                 return "holds other work: move that away"
             if state and (foreign := self._foreign(state, _PARTS)):
                 return foreign
-            if state and (changed := state.differences(wanted)):
+            if state and (changed := state.differences(wanted, sized)):
                 if state.training_ended or self.checkpoint.is_file():
                     return f"holds a run with other settings ({changed}): use those"
                 log.warning(f"{self.path} starts anew, as nothing was trained yet and this has changed: {changed}.")
@@ -160,11 +153,13 @@ class Folder:
         return state
 
 
-def open_folder(output: str | None, wanted: State, locks: ExitStack) -> tuple[Folder, State]:
+def open_folder(
+    output: str | None, wanted: State, locks: ExitStack, sized: Collection[str] = ()
+) -> tuple[Folder, State]:
     """Only the default folder gets a number: a script would read the old verdict from the one that it named."""
     candidates = RunFolder(Path(output or "runs/compress").expanduser()).candidates()
     while True:
         folder = Folder(next(candidates).path)
-        if isinstance(found := folder.take(wanted, locks), State):
+        if isinstance(found := folder.take(wanted, locks, sized), State):
             return folder, found
         require(not output, f"{folder.path} {found}, or choose another --output")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lit_reason.analysis.forecast import Plan, Prices, forecast, forecast_lines
+from lit_reason.analysis.cost import Plan, Prices, training_cost
 from lit_reason.analysis.frontier import points_table, shared_points
 from lit_reason.analysis.scores import known_mean, score
 from lit_reason.analysis.wording import counted, duration
@@ -57,20 +57,17 @@ def require_some_solved(base: Evaluation) -> None:
 def cost_lines(
     free: dict[str, Evaluation], plan: Plan, seconds: float, prices: Prices | None
 ) -> tuple[list[str], float]:
-    """The table of the free alternatives and the forecast, and the seconds that all of training's steps may take."""
-    base, *others = found = shared_points(free, {})
-    lines = ["On the choosing set:", table(points_table(found, base))]
-    if not (
-        expected := forecast(base.scores, [p.scores for p in others if p.name.startswith("forced")], plan, seconds)
-    ):
-        return lines, 0.0
-    # The forecast of the saving is too rough to decide anything here, so only the cost and the payback are given.
-    cost, payback = list(forecast_lines(expected, plan, (base.name, base.tokens.value), prices))[-2:]
-    return [
-        *lines,
+    """The table of the free alternatives and the cost, and the seconds that all of training's steps may take."""
+    found = shared_points(free, {})
+    cost = training_cost(found[0].scores, plan, seconds)
+    lines = [
+        "On the validation set:",
+        table(points_table(found, found[0])),
         f"The cost if training takes every step: {cost}",
-        *[payback] * bool(prices),
-    ], 3600 * expected.training_hours
+    ]
+    if prices:
+        lines.append(cost.payback(found[0].tokens.value, prices))
+    return lines, cost.seconds
 
 
 def plateau_line(patience: int, interval: int) -> str:

@@ -16,8 +16,8 @@ from lit_reason.data.holdout import Holdout, cluster_rank, rank_of
 from lit_reason.errors import require
 from lit_reason.records import Problem
 from lit_reason.settings import EvalProtocol
-from lit_reason.tasks import MathTask, Task
-from lit_reason.tasks.instructions import SET_NAME, InstructionsTask, instruction_problems
+from lit_reason.tasks import MathTask
+from lit_reason.tasks.instructions import SET_NAME, instruction_problems
 from lit_reason.tasks.packing import require_packable
 
 Sets = dict[str, list[Problem]]  # by the name of their source
@@ -126,32 +126,21 @@ def _rank(problem: Problem) -> float:
 
 
 class SplitDataModule(ProblemDataModule):
-    """The first stage reads the sources, and the later ones take its split."""
+    """It validates on the validation set, and keeps the other sets for the verdict."""
 
     margin: float
     general_instructions = True
-    earlier: "SplitDataModule | None" = None
     split: Split
-    tasks: dict[str, Task]
 
     def setup(self, stage: str) -> None:
         if self.eval_sets:
             return
-        if self.earlier:
-            self.split, self.tasks = self.earlier.split, self.earlier.tasks
-        else:
-            self.split = self._read_split()
-        for task in self.tasks.values():
-            task.grader = self.task.grader
-        self.train_sets, self.holdout = self.split.training, self.split.holdout
-        self.evaluate_on(self.split.choosing, self.split.choosing_size.samples)
-        if stage == "fit":
-            self.prepare_training()
-
-    def evaluate_on(self, sets: Sets, samples: int) -> None:
-        if sets is self.split.general:
-            self.tasks[SET_NAME] = InstructionsTask()
-        self.eval_sets, self.protocol.samples = sets, samples
+        self.split = self._read_split()
+        self.train_sets = self.split.training
+        self.holdout = self.split.holdout
+        self.eval_sets = self.split.choosing
+        self.protocol = replace(self.protocol, samples=self.split.choosing_size.samples)
+        self.prepare_training()
 
     def check_packing(self, size: int) -> None:
         """A packing that wins on the validation set is put on the test set, and must not fail there."""

@@ -15,17 +15,18 @@ from lit_reason.data.chats import question_of, turns_of
 from lit_reason.data.questions import owner_key
 from lit_reason.errors import require
 from lit_reason.grading.prompt_format import PromptFormat
-from lit_reason.module import ReasoningModule
+from lit_reason.llm import LLM
 from lit_reason.predict.journal import Journal
 from lit_reason.predict.solver import Prediction, Questions, Solver
 from lit_reason.records import Message, Problem
+from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.sampling.sampler import Sampler
 from lit_reason.sampling.server import ServerSampler
 from lit_reason.settings import EvalProtocol, PolicySettings
 from lit_reason.storage.settings_file import read_settings
 from lit_reason.storage.trust import Trust
 from lit_reason.stored_config import build
-from lit_reason.tasks.choosing import AnyTask
+from lit_reason.tasks.choosing import AnyTask, make_task
 
 
 class Predictor:
@@ -85,14 +86,15 @@ class Predictor:
         budget = BudgetEnforcer(**stored.get("budget", {}) | {key: v for key, v in given.items() if v is not None})
         prompt = prompt or (build("prompt", stored["prompt"]) if stored else None)
         task = task or stored.get("task", "math")
-        module = ReasoningModule(policy, task=task, prompt=prompt, sampler=sampler, budget=budget)
-        module.check_forcing()
-        budget.fit_window(module.source.context_window, None)
-        self._solver, self._turn = Solver(module, protocol, seed), threading.Lock()
+        task = make_task(task)
+        llm = LLM.open(policy, prompt or PromptFormat(), sampler or BuiltinSampler(), budget.limits)
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         require(device.type in ("cpu", "cuda"), f"{device} is not supported: set device to cpu or cuda")
         fast_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        self._serving = self._solver.serving(device, torch.bfloat16 if fast_bf16 else torch.float32)
+        llm = llm.loaded(device, torch.bfloat16 if fast_bf16 else torch.float32)
+        self._serving = llm.serving()
+        self._solver = Solver(llm, task, protocol, seed)
+        self._turn = threading.Lock()
 
     def predict(
         self, questions: Iterable[str | list[Message]], owners: Iterable[object] | None = None
@@ -129,7 +131,7 @@ class Predictor:
         """Free the weights. Leaving a `with` block does so too."""
         with self._turn:
             self._serving.close()
-            vars(self).pop("_solver", None)  # its module holds the weights
+            vars(self).pop("_solver", None)  # it holds the weights
 
     def __enter__(self) -> Self:
         return self

@@ -2,20 +2,16 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
 
-import torch
-
-from lit_reason.module import ReasoningModule
+from lit_reason.llm import LLM
 from lit_reason.predict.attempts import share_out
 from lit_reason.predict.journal import Journal
 from lit_reason.records import Problem, Prompt
-from lit_reason.sampling.sampler import Sampling
 from lit_reason.seeds import derive_seed
 from lit_reason.settings import EvalProtocol
-from lit_reason.storage.checkpoint_file import read_checkpoint
+from lit_reason.step.collector import Collector
+from lit_reason.tasks import Task
 from lit_reason.tasks.packing import shared_part
 
 TOO_LONG = "it is too long for the context window, or the server could give no reply to it"
@@ -74,32 +70,30 @@ class Questions:
 
 @dataclass
 class Solver:
-    """The command and the Python API both answer through this. No weights are loaded before `serving`."""
+    """The command and the Python API both answer through this, while the model is serving."""
 
-    module: ReasoningModule
+    llm: LLM
+    task: Task
     protocol: EvalProtocol
     seed: int
 
-    def serving(self, device: torch.device, dtype: torch.dtype, checkpoint: Path | None = None) -> ExitStack:
-        self.module.load_policy(dtype, device, learns=False)
-        if checkpoint:
-            self.module.load_state_dict(read_checkpoint(checkpoint)["state_dict"])
-        return self.module.serving()
+    @property
+    def collector(self) -> Collector:
+        return self.llm.collector(self.task)
 
     def solve(self, questions: Questions, journal: Journal, progress: Callable[[int], None] = lambda _: None) -> None:
         """Sample what the journal lacks. `progress` gets the number of problems that each reply has settled.
 
         A prompt that does not fit costs nothing, so it leaves no trace, and a resumed run offers it again.
         """
-        module, protocol = self.module, self.protocol
-        sampling = Sampling(protocol.temperature, protocol.top_p, module.source.stop_ids)
-        limit_for, forcing = module.budget.eval_limit, module.budget.forcing
+        llm, protocol = self.llm, self.protocol
+        sampling = llm.sampling(protocol)
         packed = questions.prompts(protocol.problems_per_prompt)
         untried = (rows for rows in packed if not any(map(journal.was_tried, rows)))
         unsettled = ([row] for row in questions.rows() if not journal.settled[row])  # read after the first round
         for retry, batches in ((False, untried), (True, unsettled)):
             prompts = ((rows, self._prompt(questions, rows, retry)) for rows in batches)
-            for rows, reply in module.collector.stream(prompts, limit_for, sampling, protocol.lenient, forcing):
+            for rows, reply in self.collector.stream(prompts, llm.limit_for, sampling, protocol.lenient, llm.forcing):
                 # Greedy and alone, a retry would spend the whole limit on the same words.
                 last = retry or (len(rows) == 1 and not sampling.temperature and not reply.rollout.stopped)
                 journal.add(share_out(reply, rows), retry, last)

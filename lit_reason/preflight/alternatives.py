@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from lit_reason.analysis.verdict import check_margin
+from lit_reason.analysis.cost import Prices
 from lit_reason.errors import require
-from lit_reason.step.allowance import Allowance
+from lit_reason.evaluation.allowance import Allowance
+from lit_reason.evaluation.suite import Suite
+from lit_reason.llm import LLM
 from lit_reason.storage.evaluation import Evaluation
 
 _ONE_SENTENCE = "Answer in one short sentence."
@@ -20,14 +22,13 @@ _LIMITS = 4
 
 @dataclass
 class BaselineSettings:
-    """What is tried beside the model as it is, and the prices for the forecast.
+    """What is tried beside the model as it is, and the prices for the payback.
 
     Args:
         prompts: Your own requests for brevity, each tried as --prompt.brief_text.
         limits: The limits for budget forcing; null takes four from the lengths of the rollouts.
         problems_per_prompt: The values of N for packing.
         allowance: The most tokens to sample in all, as a multiple of one `validate`.
-        margin: The loss of accuracy that you accept, as a share; null is --margin.
         hour_price: The price of an hour on the machine that would train.
         output_price: The price of a million sampled tokens in production.
     """
@@ -36,7 +37,6 @@ class BaselineSettings:
     limits: list[int] | None = None
     problems_per_prompt: list[int] = field(default_factory=lambda: [2, 4])
     allowance: float = 4.0
-    margin: float | None = None
     hour_price: float | None = None
     output_price: float | None = None
 
@@ -46,10 +46,13 @@ class BaselineSettings:
         require(min(self.limits or [1]) >= 1, "--baselines.limits must list numbers of 1 or more")
         require(min(self.problems_per_prompt or [2]) >= 2, "--baselines.problems_per_prompt must list numbers above 1")
         require(self.allowance >= 1, "--baselines.allowance must be 1 or more: the model as it is takes 1")
-        check_margin(self.margin or 0)
         prices = [price for price in (self.hour_price, self.output_price) if price is not None]
         require(len(prices) != 1, "give both --baselines.hour_price and --baselines.output_price")
         require(all(0 < price < math.inf for price in prices), "the prices of --baselines must be numbers above 0")
+
+    @property
+    def prices(self) -> Prices | None:
+        return Prices(self.hour_price, self.output_price) if self.hour_price and self.output_price else None
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,13 @@ class Alternative:
     wording: dict[str, Any] = field(default_factory=dict)  # --prompt flags
     limit: int | None = None  # at which answers are forced
     problems_per_prompt: int | None = None
+
+    def applied(self, llm: LLM, suite: Suite) -> tuple[LLM, Suite]:
+        if self.wording:
+            llm = llm.prompted(**self.wording)
+        if self.limit:
+            llm = llm.limited(tokens=self.limit, force_answer=True)
+        return llm, suite.asked(problems_per_prompt=self.problems_per_prompt or suite.protocol.problems_per_prompt)
 
 
 BASE = Alternative("base")

@@ -5,25 +5,25 @@ import math
 import numpy as np
 
 from lit_reason.analysis.wording import counted, duration
-from lit_reason.module import ReasoningModule
+from lit_reason.config import Config
 from lit_reason.preflight.findings import Finding
 from lit_reason.preflight.trial import Trial
 from lit_reason.terminal import table
 
 
-def time_finding(module: ReasoningModule, trial: Trial, steps: int, validations: int, world_size: int) -> Finding:
+def time_finding(config: Config, trial: Trial, steps: int, validations: int, world_size: int) -> Finding:
     """At the starting policy's lengths, and with no time for ranks to talk to each other."""
-    seconds, data, optim = trial.seconds, module.data, module.optim
+    seconds, data, optim = trial.seconds, config.data, config.optim
     scale = math.ceil(data.prompts_per_step / world_size) / len(trial.groups)
-    rounds, taught = 1, 1.0 if module.loss.kl else 1 - trial.tied
-    if module.rollout.dynamic_sampling:
-        rounds, taught = min(math.ceil(1 / max(trial.mixed, 1e-9)), module.rollout.max_rounds), 1.0
+    rounds, taught = 1, 1.0 if config.loss.kl else 1 - trial.tied
+    if config.rollout.dynamic_sampling:
+        rounds, taught = min(math.ceil(1 / max(trial.mixed, 1e-9)), config.rollout.max_rounds), 1.0
     sampling = seconds["sample"] + seconds["grade"]
     step = {"sampling and grading": seconds["sync"] + rounds * scale * sampling}
     if "learn" in seconds:
         # Passes with no gradient: tied groups, the reference, and the old log-probs of later updates.
         several = (optim.prompts_per_update or math.inf) < data.prompts_per_step
-        scoring = (1 - taught) + bool(module.loss.kl) + several * taught
+        scoring = (1 - taught) + bool(config.loss.kl) + several * taught
         step["learning"] = scale * (taught * seconds["learn"] + scoring * seconds["forward"])
     tokens_per_problem = np.mean([group.lengths for group in trial.free or trial.groups]) / data.problems_per_prompt
     samples = sum(map(len, data.eval_sets.values())) * data.protocol.samples / world_size

@@ -9,7 +9,8 @@ import psutil
 import torch
 
 from lit_reason.callbacks.budget import CALIBRATION_GROUP_SIZE
-from lit_reason.module import ReasoningModule
+from lit_reason.config import Config
+from lit_reason.llm import LLM
 from lit_reason.preflight.findings import Finding
 from lit_reason.preflight.memory import CUDA_BYTES, GIB, USABLE, Hardware, Run, estimate, in_units, shortfall
 from lit_reason.sampling.builtin import BuiltinSampler
@@ -33,19 +34,20 @@ def this_machine(device: torch.device, dtype: torch.dtype, ranks: int, ranks_on_
     return Hardware(device, memory, psutil.Process().memory_info().rss + _WARMING_UP, dtype, ranks)
 
 
-def run_of(module: ReasoningModule, hardware: Hardware, sharded: bool, validates: bool) -> Run:
-    data, collector, budget = module.data, module.collector, module.budget
+def run_of(config: Config, llm: LLM, hardware: Hardware, sharded: bool, validates: bool) -> Run:
+    data, budget = config.data, config.budget
+    collector = llm.collector(data.task, data.tasks)
     chats = (collector.chat(prompt.problems) for prompt in data.prompts(0, count=_PROMPTS_MEASURED))
     lengths = [len(collector.encoder.encode(chat)) for chat in chats]
-    room = module.source.context_window - (budget.fixed or 1)  # longer ones are skipped
+    room = llm.source.context_window - (budget.fixed or 1)  # longer ones are skipped
     evaluated = validates * sum(map(len, data.eval_sets.values())) / data.protocol.problems_per_prompt
     calibrated = budget.needs_calibration * budget.calibration_prompts * CALIBRATION_GROUP_SIZE
     return Run(
-        *(module.source, module.policy_settings, module.optim, collector.sampler, budget, hardware, sharded),
-        reference=module.loss.kl > 0,
+        *(llm.source, config.policy, config.optim, collector.sampler, budget, hardware, sharded),
+        reference=config.needs_reference,
         prompt_tokens=min(max(lengths), room),
         prompts=math.ceil(data.prompts_per_step / hardware.ranks),
-        group_size=module.rollout.group_size,
+        group_size=config.rollout.group_size,
         evaluated=math.ceil(max(evaluated * data.protocol.samples, calibrated) / hardware.ranks),
     )
 
@@ -65,20 +67,24 @@ def memory_finding(run: Run, device: str) -> Finding:
     title = f"Memory on each {device} in {'bf16' if hardware.dtype == torch.bfloat16 else 'float32'}, estimated"
     warnings = []
     if cause := shortfall(run):
-        flags = cure(run)
-        advice = "use a smaller model, or more or larger devices with --config fsdp and --config vllm"
-        if flags:
-            advice = "set " + " ".join(f"--{flag}={_as_flag(value)}" for flag, value in flags.items())
-        warnings.append(f"the run does not fit, as {cause}: {advice}")
+        warnings.append(f"the run does not fit, as {cause}: {advice(run)}")
         lines.append("The run does not fit.")
-        lines += [f"It would fit if you {advice}.", *_decoding(run.with_flags(flags))] if flags else []
+        if flags := cure(run):
+            lines += [f"It would fit if you set {as_flags(flags)}.", *_decoding(run.with_flags(flags))]
     else:
         lines += ["The run fits.", *_decoding(run)]
     return Finding(title, "\n".join(lines), warnings)
 
 
-def _as_flag(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+def advice(run: Run) -> str:
+    if flags := cure(run):
+        return f"set {as_flags(flags)}"
+    return "use a smaller model, or more or larger devices with --config fsdp and --config vllm"
+
+
+def as_flags(settings: dict[str, Any]) -> str:
+    spelt = {name: value if isinstance(value, str) else json.dumps(value) for name, value in settings.items()}
+    return " ".join(f"--{name}={value}" for name, value in spelt.items())
 
 
 def _decoding(run: Run) -> list[str]:

@@ -1,15 +1,15 @@
 """A run's first rollouts, sampled and timed on one device. No weight changes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from lit_reason.errors import UserError, require
-from lit_reason.model.policy import Policy
-from lit_reason.module import ReasoningModule
-from lit_reason.records import Group, StepPrompts
+from lit_reason.methods.rl import RL
+from lit_reason.methods.step import Step
+from lit_reason.records import Group
 from lit_reason.rl.micro_batches import TrainingSample, pack, split
 
 USUALLY = 0.5  # the share of rollouts that should finish within the budget
@@ -34,43 +34,45 @@ def share_finished(groups: list[Group]) -> float:
     return float(np.mean([rollout.stopped for group in groups for rollout in group.rollouts]))
 
 
-def run_trial(module: ReasoningModule, step: int, count: int, world_size: int) -> Trial:
-    """The first `count` prompts from `step` on, with the seeds that `fit` will use, as many at once as a rank gets."""
-    data, at_once = module.data, math.ceil(module.data.prompts_per_step / world_size)
-    prompts = [p for n in range(math.ceil(count / data.prompts_per_step)) for p in data.prompts(step + n)][:count]
-    module.serving().close()  # a server's start is no part of a step's time
-    free = module.calibrate()
-    module.stages.take_times()
-    reports = [module.experience(StepPrompts(step, prompts[n : n + at_once]), 1) for n in range(0, count, at_once)]
-    seconds = {name.removeprefix("time/"): value for name, value in module.stages.take_times().items()}
-    budget, groups = reports[0].budget, [group for report in reports for group in report.sampled]
+def run_trial(first: Step, count: int, world_size: int) -> Trial:
+    """RL on the next `count` prompts, with the seeds that `fit` will use, as many at once as a rank gets."""
+    llm, data, settings = first.llm, first.data, first.settings
+    at_once = math.ceil(data.prompts_per_step / world_size)
+    prompts = [p for n in range(math.ceil(count / data.prompts_per_step)) for p in data.prompts(llm.step + n)][:count]
+    llm.serving().close()  # a server's start is no part of a step's time
+    free = first.calibrate()
+    llm.stages.take_times()
+    one_round = replace(settings, rollout=replace(settings.rollout, max_rounds=1, lag=0))
+    steps = (replace(first, prompts=prompts[n : n + at_once], settings=one_round) for n in range(0, count, at_once))
+    found = [RL().experience(step) for step in steps]
+    seconds = {name.removeprefix("time/"): value for name, value in llm.stages.take_times().items()}
+    budget, groups = settings.budget.current, [group for each in found for group in each.sampled]
     require(groups, f"none of {count} prompts leaves room for {budget} tokens in the context: lower --budget.tokens")
     if not free and share_finished(groups) < USUALLY:
-        free = module.sample_freely(min(count, module.budget.calibration_prompts))
-    tied = 1 - sum(values.any() for report in reports for values in report.advantages) / len(groups)
-    seconds |= {"sync": seconds["sync"] / len(reports), **_time_learning(module, module.policy, groups)}
-    revised = module.collector.revise(groups, module.reviser, budget, module.sampling)
-    mixed = float(np.mean([module.filter(group) for group in revised]))
-    return Trial(budget, groups, count - len(groups), tied, mixed, free, seconds)
+        free = first.sample_freely(min(count, settings.budget.calibration_prompts))
+    teaching = sum(any(sample.teaches for sample in own) for each in found for own in each.samples)
+    seconds |= {"sync": seconds["sync"] / len(found), **_time_learning(first, groups)}
+    revised = first.collector.revise(groups, settings.reviser, budget, first.sampling)
+    mixed = float(np.mean([settings.filter(group) for group in revised]))
+    return Trial(budget, groups, count - len(groups), 1 - teaching / len(groups), mixed, free, seconds)
 
 
-def _time_learning(module: ReasoningModule, policy: Policy, groups: list[Group]) -> dict[str, float]:
+def _time_learning(step: Step, groups: list[Group]) -> dict[str, float]:
     """One micro-batch's passes, scaled to all the groups."""
-    samples = [
-        TrainingSample(None, group.prompt_tokens, rollout, 0.0, 0.0) for group in groups for rollout in group.rollouts
-    ]
-    parts = split(samples, module.optim.micro_batch_tokens if policy.scorer.packs else 0)
+    policy, stages = step.llm.policy, step.llm.stages
+    samples = [TrainingSample(None, group.prompt_tokens, rollout) for group in groups for rollout in group.rollouts]
+    parts = split(samples, step.settings.optim.micro_batch_tokens if policy.scorer.packs else 0)
     batches = [pack(part, torch.device("cpu")) for part in parts]
     scale = sum(len(batch.tokens) for batch in batches) / len(batches[0].tokens)
     batch = pack(parts[0], policy.device)
     try:
-        with module.stages("score"):
-            logprobs = policy(batch, module.rollout.temperature)[0]
-        with module.stages("learn"):
+        with stages("score"):
+            logprobs = policy(batch, step.sampling.temperature)[0]
+        with stages("learn"):
             logprobs.sum().backward()
     except UserError:  # out of memory on this one device, which a sharded run may not be
         return {}
     finally:
         policy.zero_grad()
-    times = module.stages.take_times()
+    times = stages.take_times()
     return {"forward": scale * times["time/score"], "learn": scale * (times["time/score"] + times["time/learn"])}

@@ -26,14 +26,6 @@ class LossInputs(NamedTuple):
     lengths: tuple[int, ...]  # [R]
 
 
-class TokenLosses(NamedTuple):
-    """[C] each."""
-
-    loss: Tensor
-    kl: Tensor
-    clipped: Tensor
-
-
 def importance_weight(old: Tensor, sampler: Tensor) -> Tensor:
     """By token: a product over the rollout would depend on its length, and be a hidden length reward."""
     return (old - sampler).exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
@@ -63,6 +55,7 @@ class Loss:
         for name in ("kl", "clip_low", "clip_high"):
             require(getattr(self, name) >= 0, f"--loss.{name} must be 0 or more")
         require(np.isfinite(self.kl), "--loss.kl must be a finite number")
+        require(not callable(self), f"{type(self).__name__}.__call__ would never be called: override per_token")
 
     def for_update(self, rollouts: Sequence[Rollout], advantages: np.ndarray) -> "Loss":
         """The loss of one update, given its R rollouts on all ranks and their [R] advantages.
@@ -91,17 +84,3 @@ class Loss:
         kl = gap.expm1() - gap
         loss = -importance_weight(old, sampler) * torch.minimum(unclipped, clipped) + self.kl * kl
         return {"loss": loss, "kl": kl, "clip_fraction": clipped < unclipped}
-
-    def __call__(
-        self, new: Tensor, old: Tensor, reference: Tensor, sampler: Tensor, advantage: Tensor, lengths: tuple[int, ...]
-    ) -> TokenLosses:
-        """The older form of `per_token`. A subclass may override either."""
-        values = self.per_token(LossInputs(new, old, reference, sampler, advantage, lengths))
-        return TokenLosses(values["loss"], values["kl"], values["clip_fraction"])
-
-
-def token_losses(loss: Loss, inputs: LossInputs) -> dict[str, Tensor]:
-    if type(loss).__call__ is Loss.__call__:
-        return loss.per_token(inputs)
-    losses = loss(*inputs)
-    return {"loss": losses.loss, "kl": losses.kl, "clip_fraction": losses.clipped}

@@ -1,27 +1,62 @@
 """Cutting an update into forward passes of a bounded number of tokens, with no padding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
-from lit_reason.records import MicroBatch, Rollout
+from lit_reason.records import Group, MicroBatch, Rollout
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingSample:
-    """A rollout with all that the loss needs. Samples of one group share their `prompt_tokens` array."""
+    """L tokens to learn from. Samples of one group share their `prompt_tokens` array."""
 
     key: tuple[int, int] | None  # (group, member); None for filler
     prompt_tokens: np.ndarray
-    rollout: Rollout
-    advantage: float
-    weight: float  # of each of its tokens
+    rollout: Rollout  # its log-probs are NaN if the policy did not sample it
+    advantage: np.ndarray | float = 0.0  # [L], or one for all
+    weight: float = 0.0  # of each of its tokens in the loss, which the learner sets
+    mask: np.ndarray | None = None  # [L] False on tokens that the model did not write; None if it wrote all
+
+    @property
+    def length(self) -> int:
+        """The tokens that are learned from."""
+        return len(self.rollout.tokens) if self.mask is None else int(self.mask.sum())
+
+    @property
+    def on_policy(self) -> bool:
+        return not np.isnan(self.learned(self.rollout.logprobs)).any()
+
+    @property
+    def mean_advantage(self) -> float:
+        return float(np.mean(self.learned(self.advantage) if np.ndim(self.advantage) else self.advantage))
+
+    @property
+    def teaches(self) -> bool:
+        return bool(self.learned(self.advantage).any())
+
+    def learned(self, by_token: np.ndarray | float) -> np.ndarray:
+        """The values of the tokens that are learned from."""
+        values = np.broadcast_to(by_token, len(self.rollout.tokens))
+        return values if self.mask is None else values[self.mask]
 
 
 _ONE_TOKEN = np.zeros(1, dtype=np.int32)
-FILLER = TrainingSample(None, _ONE_TOKEN, Rollout(_ONE_TOKEN, np.zeros(1, dtype=np.float32), True), 0.0, 0.0)
+FILLER = TrainingSample(None, _ONE_TOKEN, Rollout(_ONE_TOKEN, np.zeros(1, dtype=np.float32), True))
+
+
+def samples_of(groups: Sequence[Group], advantages: Sequence[Iterable[Any]]) -> list[list[TrainingSample]]:
+    """Each group's samples. A rollout's advantage is one number, or one for each token."""
+    return [
+        [
+            TrainingSample((index, member), group.prompt_tokens, rollout, advantage)
+            for member, (rollout, advantage) in enumerate(zip(group.rollouts, own, strict=True))
+        ]
+        for index, (group, own) in enumerate(zip(groups, advantages, strict=True))
+    ]
 
 
 def shared_prefix_length(sequences: Sequence[np.ndarray]) -> int:
@@ -73,7 +108,8 @@ def pack(samples: Sequence[TrainingSample], device: torch.device) -> MicroBatch:
     for sample in samples:
         # The prompt's last token predicts the first sampled one, and the last sampled one predicts nothing.
         path = extend(paths[id(sample.prompt_tokens)], sample.rollout.tokens[:-1])
-        logit_indices.append(np.concatenate([places[index] for index in path])[len(sample.prompt_tokens) - 1 :])
+        predicting = np.concatenate([places[index] for index in path])[len(sample.prompt_tokens) - 1 :]
+        logit_indices.append(sample.learned(predicting))
     starts = [sum(len(sequences[ancestor]) for ancestor in path) for path in ancestors]
 
     def joined(parts: list[np.ndarray]) -> torch.Tensor:
@@ -85,8 +121,8 @@ def pack(samples: Sequence[TrainingSample], device: torch.device) -> MicroBatch:
         sequence_lengths=tuple(map(len, sequences)),
         ancestors=tuple(ancestors),
         logit_indices=joined(logit_indices),
-        targets=joined([sample.rollout.tokens for sample in samples]),
-        lengths=tuple(len(sample.rollout.tokens) for sample in samples),
+        targets=joined([sample.learned(sample.rollout.tokens) for sample in samples]),
+        lengths=tuple(sample.length for sample in samples),
     )
 
 

@@ -120,8 +120,8 @@ class BuiltinSampler(Sampler):
     ) -> Iterator[tuple[int, list[Rollout]]]:
         if isinstance(self._backend, Batching):
             return super().stream(requests, sampling, progress)
-        longest = self._policy.source.context_window
-        engine = self._engine(self._backend, sampling, self._most_rollouts(), longest, self._blocks_that_fit())
+        longest = min(self.workload.longest() or math.inf, self._policy.source.context_window)
+        engine = self._engine(self._backend, sampling, self._most_rollouts(), int(longest), self._blocks_that_fit())
         return engine.run(requests, progress)
 
     def _most_rollouts(self) -> int:

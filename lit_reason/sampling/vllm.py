@@ -8,8 +8,9 @@ import shutil
 import tempfile
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -17,7 +18,7 @@ import numpy as np
 import torch
 
 from lit_reason.client.endpoints import TryAgain
-from lit_reason.client.replicas import Call, Replicas, check_pace
+from lit_reason.client.replicas import Call, Job, Replicas, check_pace
 from lit_reason.errors import CleanStop, UserError, require
 from lit_reason.model.policy import Policy
 from lit_reason.model.saving import on_host
@@ -27,6 +28,7 @@ from lit_reason.sampling.openai_api import PLAIN_SOFTMAX
 from lit_reason.sampling.sampler import Request, Sampler, Sampling
 from lit_reason.sampling.vllm_control import Control, Settings, holds
 from lit_reason.sampling.vllm_launch import Launch
+from lit_reason.sampling.vllm_process import ServerDied
 from lit_reason.sampling.vllm_servers import Borrowed, Owned, Servers
 from lit_reason.sampling.vllm_weights import Version, adapter_rank, comparable_base, digests_of, write
 
@@ -215,18 +217,52 @@ class VllmSampler(Sampler):
         """A request for each rollout, so that each has its own seed. The prefix cache shares a group's prompt."""
         assert self._version, "sample() is called inside serving()"
         with self._saving_on_failure():
-            needed = max((len(request.prompt_tokens) + request.limit for request in requests), default=0)
-            for url, settings in self._settings.items():
-                require(
-                    needed <= settings.context_window,
-                    f"a rollout may need {needed} tokens, and the context of {url} holds {settings.context_window}: "
-                    "raise its --max-model-len, or lower --budget.tokens or --budget.eval_tokens",
-                )
-            calls = [_completion(r, seed, sampling, self._version) for r in requests for seed in r.seeds]
+            calls = [call for request in requests for call in self._calls(request, sampling)]
             # After a death all are sampled again: those that had finished are the short ones.
             work = functools.partial(self._fresh_rollouts, calls, self._version, progress)
             rollouts = iter(self.servers.surviving(work, lambda: progress(0), self._version))
         return [list(itertools.islice(rollouts, len(request.seeds))) for request in requests]
+
+    def stream(
+        self, requests: Iterable[Request], sampling: Sampling, progress: Callable[[int], None]
+    ) -> Iterator[tuple[int, list[Rollout]]]:
+        """If a server dies or loses its weights, `sample` mends that, and the stream goes on."""
+        waiting, replicas = enumerate(requests), self.servers.replicas
+        open_requests: dict[int, Request] = {}
+
+        async def job(index: int, call: Call) -> tuple[int, Rollout | None]:
+            return index, await replicas.send(call)
+
+        def jobs() -> Iterator[Job]:
+            for index, request in waiting:
+                open_requests[index] = request
+                yield from (job(index, call) for call in self._calls(request, sampling))
+
+        while True:
+            groups: dict[int, dict[int, Rollout]] = defaultdict(dict)
+            with self._saving_on_failure(), suppress(ServerDied), closing(replicas.stream(jobs(), progress)) as results:
+                for number, (index, rollout) in results:
+                    if rollout is None:
+                        break
+                    groups[index][number] = rollout
+                    if len(groups[index]) == len(open_requests[index].seeds):
+                        del open_requests[index]
+                        yield index, [each for _, each in sorted(groups.pop(index).items())]
+                else:
+                    return
+            yield from zip(open_requests, self.sample(list(open_requests.values()), sampling, progress), strict=True)
+            open_requests.clear()
+
+    def _calls(self, request: Request, sampling: Sampling) -> list[Call]:
+        assert self._version, "rollouts are sampled inside serving()"
+        needed = len(request.prompt_tokens) + request.limit
+        for url, settings in self._settings.items():
+            require(
+                needed <= settings.context_window,
+                f"a rollout may need {needed} tokens, and the context of {url} holds {settings.context_window}: "
+                "raise its --max-model-len, or lower --budget.tokens or --budget.eval_tokens",
+            )
+        return [_completion(request, seed, sampling, self._version) for seed in request.seeds]
 
     def _fresh_rollouts(self, calls: list[Call], version: Version, progress: Callable[[int], None]) -> list[Rollout]:
         found, replicas = dict[int, Rollout](), self.servers.replicas

@@ -44,9 +44,9 @@ class Backend:
 
     def __init__(self, solver: Solver) -> None:
         self.solver = solver
-        sampler = solver.module.collector.sampler
-        self.name = str(solver.module.policy_settings.name)
-        solver.module.collector.encoder.checks_switch = False  # a caller may switch the thinking, as on any server
+        sampler = solver.llm.sampler
+        self.name = str(solver.llm.settings.name)
+        solver.llm.encoder.checks_switch = False  # a caller may switch the thinking, as on any server
         self.server = sampler if isinstance(sampler, ServerSampler) else None
         vllm = sampler.servers if isinstance(sampler, VllmSampler) else None
         replicas = getattr(self.server or vllm, "replicas", None)
@@ -59,14 +59,14 @@ class Backend:
         self, prompts: Sequence[Prompt], order: Order, check: Callable[[], None]
     ) -> Iterator[tuple[int, list[tuple[Attempt, Said | None]]]]:
         """Each prompt's index, with each problem's cost and text, as it ends. `check` raises to cancel."""
-        budget = self.solver.module.budget
-        forcing = budget.forcing if order.forces else None
+        llm = self.solver.llm
+        forcing = llm.forcing if order.forces else None
         collector = self._collector(order.as_given, check)
         encoder = collector.encoder
         task = collector.task
 
         def limit_for(prompt_length: int) -> int:
-            return min(budget.eval_limit(prompt_length), order.limit or budget.eval_tokens)
+            return min(llm.limit_for(prompt_length), order.limit or llm.limits.tokens)
 
         lenient = self.solver.protocol.lenient
         for index, reply in collector.stream(enumerate(prompts), limit_for, order.sampling, lenient, forcing):
@@ -112,7 +112,7 @@ class Backend:
             raise
 
     def _collector(self, as_given: bool, check: Callable[[], None]) -> Collector:
-        collector = replace(self.solver.module.collector, sampler=self._own_sampler(), stages=Stages(), tasks={})
+        collector = replace(self.solver.collector, sampler=self._own_sampler(), stages=Stages(), tasks={})
         collector.stages.show = lambda _: check()
         if as_given:
             collector.task = Task()
@@ -124,9 +124,9 @@ class Backend:
     def _own_sampler(self) -> Any:
         """It shares the connections and their limits. Its patience is its own, or traffic would renew it for ever."""
         if self.batches:
-            return self.solver.module.collector.sampler
+            return self.solver.llm.sampler
         client: Any
-        sampler = client = copy.copy(self.solver.module.collector.sampler)
+        sampler = client = copy.copy(self.solver.llm.sampler)
         if isinstance(sampler, VllmSampler):
             client = sampler.servers = copy.copy(sampler.servers)
         client.replicas = copy.copy(client.replicas)

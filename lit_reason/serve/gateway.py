@@ -89,7 +89,7 @@ class Gateway:
             message = f"this gateway cannot take {one_line(', '.join(wanted), 200)}: leave it out, or put the gateway"
             raise Rejected(400, "unsupported_parameter", f"{message} in front of a server with --config server")
         temperature = protocol.temperature if request.temperature is None else request.temperature
-        sampling = Sampling(temperature, request.top_p or protocol.top_p, self._solver.module.source.stop_ids)
+        sampling = Sampling(temperature, request.top_p or protocol.top_p, self._solver.llm.source.stop_ids)
         forwarded = json.loads(body) if self.backend.server and not is_question else None
         problem = Problem("", "") if forwarded else problem_of(request)
         if not (forwarded or is_question):
@@ -118,7 +118,7 @@ class Gateway:
     def _order(self, pack: Pack) -> Order:
         first = pack[0]
         limit = first.request.limit
-        forces = self._solver.module.budget.force_answer and len(pack) == 1 and first.is_question and not limit
+        forces = self._solver.llm.limits.force_answer and len(pack) == 1 and first.is_question and not limit
         return Order(first.sampling, limit and limit * len(pack), not first.is_question, forces)
 
     def _dispatch(self) -> None:

@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,14 +17,28 @@ from lit_reason.records import Chat, Group, Problem, Prompt, Rollout
 from lit_reason.rl.revisers import Reviser
 from lit_reason.sampling.sampler import Request, Sampler, Sampling
 from lit_reason.seeds import derive_seed
-from lit_reason.step.forcing import Forcing
+from lit_reason.step.forcing import Draft, Forcing
 from lit_reason.step.prompting import ChatEncoder
 from lit_reason.step.replies import Reply, ReplyReader
 from lit_reason.step.stages import Stages
 from lit_reason.tasks import Completion, Task
 
 _CONTROL = [{"role": "user", "content": "What is 1 + 1?"}]
-_FORCED_TOGETHER = 1024  # prompts
+
+Key = TypeVar("Key")
+# As `Sampler.stream`.
+Stream = Callable[[Iterable[Request], Sampling, Callable[[int], None]], Iterator[tuple[int, list[Rollout]]]]
+
+
+@dataclass
+class _Asked:
+    """A prompt that has been sent, until its replies are whole."""
+
+    key: Any
+    prompt: Prompt
+    request: Request
+    drafts: list[Draft] = field(default_factory=list)
+    forcing: int = 0  # the drafts that wait for an ending
 
 
 @dataclass
@@ -34,6 +50,7 @@ class Collector:
     stages: Stages = field(default_factory=Stages)
     tasks: Mapping[str, Task] = field(default_factory=dict)  # by source, in place of `task`
     progress: tuple[int, int] = (0, 0)  # the steps done and planned, which a reward function may ask for
+    steps_per_epoch: float = math.inf
 
     def task_of(self, problem: Problem) -> Task:
         return self.tasks.get(problem.source, self.task)
@@ -49,39 +66,39 @@ class Collector:
         group_size: int,
         limit_for: Callable[[int], int],
         sampling: Sampling,
-        lenient: bool = False,
-        drafts: bool = True,
         sample: Callable[..., list[list[Rollout]]] | None = None,
-        forcing: Forcing | None = None,
     ) -> list[Group | None]:
-        """Each prompt's group, on every rank. `limit_for` takes a prompt's length; where it gives 0 there is None.
+        """For training: each prompt's group, on every rank. `sample` takes the place of the sampler's.
 
-        `drafts` is for training, which also credits answers that `predict` would not return. `sample` takes the
-        place of the sampler's.
+        `limit_for` takes a prompt's length. Where it gives 0, the prompt's group is None.
         """
 
         def work(share: Sequence[Prompt]) -> list[Group | None]:
             requests = self.requests(share, group_size, limit_for)
-            fitting = [(p, self._with_room(r, p, forcing)) for p, r in zip(share, requests, strict=True) if r.limit]
+            fitting = [(prompt, request) for prompt, request in zip(share, requests, strict=True) if request.limit]
             with self.stages("sample"):
                 progress = functools.partial(self._progress, len(fitting) * group_size)
                 sampled = (sample or self.sampler.sample)([request for _, request in fitting], sampling, progress)
             with self.stages("grade"):
-                replies = [
-                    [reader.read(each, prompt, request.prompt_tokens, self.task_of(prompt.problems[0])) for each in own]
-                    for (prompt, request), own in zip(fitting, sampled, strict=True)
-                ]
-            if forcing:
-                seeds = (seed for _, request in fitting for seed in request.seeds)
-                seeded = list(zip(itertools.chain(*replies), seeds, strict=True))
-                forced = iter(self._force(seeded, forcing, reader, sampling))
-                replies = [list(itertools.islice(forced, group_size)) for _ in replies]
-            with self.stages("grade"):
-                groups = self._grade(replies, drafts)
+                replies = [self._read(reader, *asked, own) for asked, own in zip(fitting, sampled, strict=True)]
+                groups = self.grade(replies, drafts=True)
             return [next(groups) if request.limit else None for request in requests]
 
-        reader = ReplyReader(self.encoder, sampling.stop_ids, lenient)
+        reader = ReplyReader(self.encoder, sampling.stop_ids, lenient=False)
         return self.ranks.map(work, prompts)
+
+    def graded(self, given: Sequence[tuple[Prompt, Rollout]], sampling: Sampling) -> list[Group]:
+        """A group of one for each rollout that already exists, on every rank."""
+
+        def work(share: Sequence[tuple[Prompt, Rollout]]) -> list[Group]:
+            requests = self.requests([prompt for prompt, _ in share], 1, lambda _: 1)
+            pairs = zip(share, requests, strict=True)
+            replies = [self._read(reader, prompt, request, [rollout]) for (prompt, rollout), request in pairs]
+            return list(self.grade(replies, drafts=False))
+
+        reader = ReplyReader(self.encoder, sampling.stop_ids, lenient=False)
+        with self.stages("grade"):
+            return self.ranks.map(work, given)
 
     def revise(self, groups: Sequence[Group], reviser: Reviser, budget: int, sampling: Sampling) -> list[Group]:
         """Each group as the reviser leaves it, on every rank."""
@@ -109,51 +126,94 @@ class Collector:
             replies.append(
                 reader.read(rollout, group.prompt, group.prompt_tokens, self.task_of(group.prompt.problems[0]))
             )
-        return _with_members(group, members, next(self._grade([replies], drafts=True)))
+        return _with_members(group, members, next(self.grade([replies], drafts=True)))
 
     def stream(
         self,
-        prompts: Iterable[tuple[Any, Prompt]],
+        prompts: Iterable[tuple[Key, Prompt]],
         limit_for: Callable[[int], int],
         sampling: Sampling,
         lenient: bool,
         forcing: Forcing | None = None,
-    ) -> Iterator[tuple[Any, Reply]]:
-        """Each prompt's key and one reply, in any order, in this process alone. Nothing is graded.
-
-        A prompt that does not fit, or that a server will not answer, is left out.
-        """
-        reader, waiting = ReplyReader(self.encoder, sampling.stop_ids, lenient), iter(prompts)
+    ) -> Iterator[tuple[Key, Reply]]:
+        """For prediction: one reply to each prompt. One that does not fit, or that a server refuses, is left out."""
         control = self._request(Chat(_CONTROL, self.encoder.wording.thinking), 0, 1, limit_for)
 
-        def replies(prompts: Iterable[tuple[Any, Prompt]]) -> Iterator[tuple[Any, Reply, int]]:
-            sent, numbers = dict[int, tuple[Any, Prompt, Request]](), itertools.count()
+        def progress(finished: int) -> None:
+            self.stages.show(f"sample {finished}")
 
-            def requests() -> Iterator[Request]:
-                for key, prompt in prompts:
-                    if (request := self._request(self.chat(prompt.problems), prompt.seed, 1, limit_for)).limit:
-                        sent[next(numbers)] = key, prompt, request
-                        yield replace(self._with_room(request, prompt, forcing), control=control)
+        for key, replies in self.replies(prompts, 1, limit_for, sampling, lenient, forcing, progress, control=control):
+            yield from ((key, reply) for reply in replies)
 
+    def replies(
+        self,
+        prompts: Iterable[tuple[Key, Prompt]],
+        samples: int,
+        limit_for: Callable[[int], int],
+        sampling: Sampling,
+        lenient: bool,
+        forcing: Forcing | None,
+        progress: Callable[[int], None],
+        stream: Stream | None = None,
+        control: Request | None = None,
+    ) -> Iterator[tuple[Key, list[Reply]]]:
+        """Each prompt's key and replies as they end, in this process alone. A prompt that does not fit gets none."""
+        reader = ReplyReader(self.encoder, sampling.stop_ids, lenient)
+        waiting = iter(prompts)
+        endings: deque[tuple[_Asked, Draft, Request]] = deque()  # forced answers go before new prompts
+        unfitting: list[Key] = []
+
+        def requests(sent: dict[int, tuple[_Asked, Draft | None]]) -> Iterator[Request]:
+            numbers = itertools.count()
+            while endings or (item := next(waiting, None)):
+                if endings:
+                    asked, draft, request = endings.popleft()
+                    sent[next(numbers)] = asked, draft
+                    yield replace(request, control=control)
+                    continue
+                assert item
+                key, prompt = item
+                [request] = self.requests([prompt], samples, limit_for)
+                if not request.limit:
+                    unfitting.append(key)
+                    continue
+                if forcing:
+                    request = forcing.leaving_room(request, prompt, self.task_of(prompt.problems[0]))
+                sent[next(numbers)] = _Asked(key, prompt, request), None
+                yield replace(request, control=control)
+
+        def force(asked: _Asked, draft: Draft) -> None:
+            if request := draft.next_request():
+                asked.forcing += 1
+                endings.append((asked, draft, request))
+
+        # The last prompts' endings come too late for their stream, and get another.
+        while True:
+            sent: dict[int, tuple[_Asked, Draft | None]] = {}
             with self.stages("sample"):
-                sampled = self.sampler.stream(requests(), sampling, lambda count: self.stages.show(f"sample {count}"))
-                for number, rollouts in sampled:
-                    key, prompt, request = sent.pop(number)
-                    if rollouts:
-                        yield key, reader.read(rollouts[0], prompt, request.prompt_tokens, self.task), request.seeds[0]
+                for number, rollouts in (stream or self.sampler.stream)(requests(sent), sampling, progress):
+                    asked, draft = sent.pop(number)
+                    if draft:
+                        asked.forcing -= 1
+                        draft.add(rollouts)
+                        force(asked, draft)
+                    elif forcing:
+                        task = self.task_of(asked.prompt.problems[0])
+                        replies = self._read(reader, asked.prompt, asked.request, rollouts)
+                        for reply, seed in zip(replies, asked.request.seeds, strict=False):
+                            asked.drafts.append(Draft(forcing, reader, task, reply, seed))
+                            force(asked, asked.drafts[-1])
+                    else:
+                        yield asked.key, self._read(reader, asked.prompt, asked.request, rollouts)
+                    if forcing and not asked.forcing:
+                        yield asked.key, [each.reply for each in asked.drafts]
+            if not endings:
+                break
+        yield from ((key, []) for key in unfitting)
 
-        if not forcing:
-            yield from ((key, reply) for key, reply, _ in replies(waiting))
-        # A sampler serves one call at a time, so the replies that were cut wait for the end of their batch.
-        while forcing and (batch := list(itertools.islice(waiting, _FORCED_TOGETHER))):
-            keys, cut = [], []
-            for key, reply, seed in replies(batch):
-                if reply.rollout.stopped:
-                    yield key, reply
-                else:
-                    keys.append(key)
-                    cut.append((reply, seed))
-            yield from zip(keys, self._force(cut, forcing, reader, sampling, control), strict=True)
+    def _read(self, reader: ReplyReader, prompt: Prompt, request: Request, rollouts: list[Rollout]) -> list[Reply]:
+        task = self.task_of(prompt.problems[0])
+        return [reader.read(rollout, prompt, request.prompt_tokens, task) for rollout in rollouts]
 
     def take_grader_failures(self) -> int:
         """The answers that met the grader's limits on all ranks since the last call."""
@@ -169,31 +229,16 @@ class Collector:
         seeds = tuple(derive_seed(seed, member) for member in range(group_size))
         return Request(tokens, seeds, limit_for(len(tokens)), sent)
 
-    def _with_room(self, request: Request, prompt: Prompt, forcing: Forcing | None) -> Request:
-        return forcing.leaving_room(request, prompt, self.task_of(prompt.problems[0])) if forcing else request
-
-    def _force(
-        self,
-        replies: Sequence[tuple[Reply, int]],
-        forcing: Forcing,
-        reader: ReplyReader,
-        sampling: Sampling,
-        control: Request | None = None,
-    ) -> list[Reply]:
-        def sample(requests: list[Request]) -> list[list[Rollout]]:
-            progress = functools.partial(self._progress, len(requests))
-            return self.sampler.sample([replace(each, control=control) for each in requests], sampling, progress)
-
-        with self.stages("sample"):
-            return forcing.finish(replies, reader, self.task_of, sample)
-
     def _progress(self, total: int, finished: int) -> None:
         self.ranks.cancel_if_signalled()
         self.stages.show(f"sample {finished}/{total}")
 
-    def _grade(self, replies: list[list[Reply]], drafts: bool) -> Iterator[Group]:
-        """A task gets all the replies of a source together, so that it can batch its work."""
-        run = *self.progress, self.sampler.workload.folder
+    def grade(self, replies: list[list[Reply]], drafts: bool) -> Iterator[Group]:
+        """A task gets all the replies of a source together, so that it can batch its work.
+
+        `drafts` is for training, which also credits answers that `predict` would not return.
+        """
+        run = *self.progress, self.sampler.workload.folder, self.progress[0] / self.steps_per_epoch
         completions = [
             Completion(problem, piece.text, piece.answer or (piece.draft if drafts else None), tokens, *run)
             for reply in itertools.chain(*replies)

@@ -1,7 +1,6 @@
 """What made a result, by content and not by name. A stored result is reused only if these still match."""
 
 import ast
-import copy
 import functools
 import hashlib
 import inspect
@@ -14,8 +13,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from lit_reason.grading.grader import Grader
-from lit_reason.grading.prompt_format import PromptFormat
 from lit_reason.model.source import ModelSource, tokenizer_fingerprint, weights_fingerprint
 from lit_reason.records import Problem
 from lit_reason.sampling.sampler import Sampler
@@ -54,21 +51,10 @@ def task_descriptions(sets: Iterable[list[Problem]], collector: Collector) -> st
     return ", ".join(sorted({collector.task_of(problems[0]).description for problems in sets}))
 
 
-def plain_attributes(part: object) -> dict[str, Any]:
-    """A copy, as a grader may fill a cache or count its calls later."""
-    return copy.deepcopy({name: value for name, value in vars(part).items() if is_plain(value)})
-
-
-def of_scoring(
-    sets: Iterable[list[Problem]], collector: Collector, config: Mapping[str, Any], attributes: Mapping[str, Any]
-) -> dict[str, str]:
-    """The user's own code and arguments. For what is built in they are empty, or its `rules`."""
+def of_task_code(sets: Iterable[list[Problem]], collector: Collector) -> dict[str, str]:
+    """The user's own code. For a built-in task it is empty, or its `rules`."""
     code = {_code(collector.task_of(problems[0])) for problems in sets} - {""}
-    return {
-        "task's code": _digest(sorted(code)) if code else "",
-        "prompt": _own_arguments(collector.encoder.wording, PromptFormat, config["prompt"], attributes["prompt"]),
-        "grader": _own_arguments(collector.task.grader, Grader, config["grader"], attributes["grader"]),
-    }
+    return {"task's code": _digest(sorted(code)) if code else ""}
 
 
 def _is_built_in(task: Task) -> bool:
@@ -83,7 +69,10 @@ def _code(task: Task) -> str:
     """With the arguments of a `functools.partial`. What it calls is not followed."""
     if _is_built_in(task):
         return task.rules
-    written: Any = task.callable if isinstance(task, FunctionTask) else task
+    return "".join(map(_code_of, task.functions if isinstance(task, FunctionTask) else [task]))
+
+
+def _code_of(written: Any) -> str:
     bound = []
     if isinstance(written, functools.partial):
         written, bound = written.func, list(filter(is_plain, [*written.args, *sorted(written.keywords.items())]))
@@ -100,14 +89,14 @@ def _source(written: Any) -> str:
     return ""
 
 
-def _own_arguments(part: object, base: type, spec: Mapping[str, Any], attributes: dict[str, Any]) -> str:
+def own_arguments(part: object, base: type, spec: Mapping[str, Any]) -> str:
     """Those that a subclass adds. Where the config lacks one, the attributes that the subclass adds stand in."""
     if type(part) is base:
         return ""
     own = spec.get("init_args") or {}
     parameters = inspect.signature(type(part)).parameters.values()
     if any(each.name not in own and each.kind is not each.VAR_KEYWORD for each in parameters):
-        own = own | attributes
+        own = own | {name: value for name, value in vars(part).items() if is_plain(value)}
     shown = (f"{name}={own[name]!r}" for name in sorted(own.keys() - vars(base()).keys()))
     return f"{type(part).__qualname__}({', '.join(shown)})"
 

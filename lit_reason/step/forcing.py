@@ -1,11 +1,10 @@
 """Budget forcing: a reply that met its limit is made to answer in a few more tokens, which count."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lit_reason.records import Problem, Prompt, Rollout
+from lit_reason.records import Prompt, Rollout
 from lit_reason.sampling.sampler import Request, TextRollout
 from lit_reason.seeds import derive_seed
 from lit_reason.step.replies import Reply, ReplyReader
@@ -37,23 +36,8 @@ class Forcing:
         most = self.context_window - len(request.prompt_tokens) - self.room(task, len(prompt.problems))
         return replace(request, limit=min(request.limit, most)) if most > 0 else request
 
-    def finish(
-        self,
-        replies: Sequence[tuple[Reply, int]],
-        reader: ReplyReader,
-        task_of: Callable[[Problem], Task],
-        sample: Callable[[list[Request]], list[list[Rollout]]],
-    ) -> list[Reply]:
-        """The replies, each given with its seed, with an answer forced for every problem that the limit cut off."""
-        drafts = [_Draft(self, reader, task_of(reply.prompt.problems[0]), reply, seed) for reply, seed in replies]
-        while asked := [(draft, request) for draft in drafts if (request := draft.next_request())]:
-            for (draft, _), endings in zip(asked, sample([request for _, request in asked]), strict=True):
-                if endings:  # a server may refuse one prompt of a prediction
-                    draft.add(endings[0])
-        return [draft.reply for draft in drafts]
 
-
-class _Draft:
+class Draft:
     """One reply, whose missing answers are forced one after the other."""
 
     def __init__(self, forcing: Forcing, reader: ReplyReader, task: Task, reply: Reply, seed: int) -> None:
@@ -77,8 +61,11 @@ class _Draft:
         limit = min(self.forcing.allowed(self.task), self.forcing.context_window - len(context))
         return Request(context, (derive_seed(self.seed, "forced", number),), limit) if limit > 0 else None
 
-    def add(self, ending: Rollout) -> None:
+    def add(self, endings: list[Rollout]) -> None:
         """Only the forced part is read, so that nothing in the unfinished working passes for the answer."""
+        if not endings:  # a server may refuse one prompt of a prediction
+            return
+        [ending] = endings
         reply, reader, said, finished = self.reply, self.reader, self.reader.text_of(ending), ending.stopped
         if self._opening and (whole := self.task.answer_extent.match(said)):
             said, finished = whole[0], True

@@ -88,7 +88,7 @@ class Lag:
         """Let the sampling finish and keep its rollouts, so that an evaluation can have the present weights."""
         ranks = self.collector.ranks
         if self._serving:
-            ranks.map(lambda _: [len(self._wait(lambda _: ranks.cancel_if_signalled()))], range(ranks.size))
+            ranks.each(lambda: len(self._wait(lambda _: ranks.cancel_if_signalled())))
         self._leave()
 
     def stop(self) -> None:

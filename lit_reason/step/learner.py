@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,15 @@ from torch import Tensor
 from lit_reason.errors import UserError
 from lit_reason.model.policy import Policy
 from lit_reason.ranks import Ranks
-from lit_reason.records import Group, MicroBatch
-from lit_reason.rl.losses import MAX_IMPORTANCE_WEIGHT, Loss, LossInputs, importance_weight, token_losses
+from lit_reason.records import MicroBatch, Rollout
+from lit_reason.rl.losses import MAX_IMPORTANCE_WEIGHT, Loss, LossInputs, importance_weight
 from lit_reason.rl.micro_batches import TrainingSample, deal, pack
 from lit_reason.settings import OptimSettings
 from lit_reason.step.optimizer import Updater
 from lit_reason.step.stages import Stages
 from lit_reason.step.step_kl import StepKL
+
+Groups = Sequence[Sequence[TrainingSample]]
 
 
 @dataclass(frozen=True)
@@ -48,16 +50,14 @@ class Learner:
     weights_of: Callable[[Policy, int], AbstractContextManager[None]] | None = None  # an earlier version's, under lag
     expected_kl: float | None = None
 
-    def learn(
-        self, groups: Sequence[Group], advantages: Sequence[np.ndarray], budget: int
-    ) -> tuple[dict[tuple[int, int], np.ndarray], dict[str, float]]:
+    def learn(self, groups: Groups, budget: int) -> tuple[dict[tuple[int, int], np.ndarray], dict[str, float]]:
         """Take a step's updates. Gives the entropies of this rank's rollouts, and metrics over all ranks."""
         self._entropies: dict[tuple[int, int], np.ndarray] = {}
         self._sums: Counter[str] = Counter()  # over this rank's tokens
         step_kl = StepKL(self.policy, self.temperature, self.ranks) if self.optim.adapts else None
         with self.stages("score"):  # under FSDP no such pass may come between a backward pass and its update
             lagged = self._check_lagged(groups) if self.weights_of else {}
-            updates = self._score(self._plan(groups, advantages, budget))
+            updates = self._score(self._plan(groups, budget))
         norms = []
         for passes in updates:
             with self.stages("learn"):
@@ -80,38 +80,34 @@ class Learner:
             metrics |= {"train/step_kl": moved} if math.isfinite(moved) else {}
         return self._entropies, metrics
 
-    def _plan(
-        self, groups: Sequence[Group], advantages: Sequence[np.ndarray], budget: int
-    ) -> list[tuple[Loss, list[TrainingSample]]]:
+    def _plan(self, groups: Groups, budget: int) -> list[tuple[Loss, list[TrainingSample]]]:
         """The loss and the samples of each update. Every rank makes the same plan.
 
         Updates are of even size, because Adam would take a full step on a remainder of one prompt.
         """
         if not groups:
             return []
-        count, updates = math.ceil(len(groups) / (self.optim.prompts_per_update or len(groups))), []
+        count = math.ceil(len(groups) / (self.optim.prompts_per_update or len(groups)))
+        updates = []
         for part in np.array_split(np.arange(len(groups)), count):
-            rollouts = [rollout for g in part for rollout in groups[g].rollouts]
-            loss = self.loss.for_update(rollouts, np.concatenate([advantages[g] for g in part]))
-            weights = iter(loss.token_weights(np.concatenate([groups[g].lengths for g in part]), budget))
-            samples = [
-                TrainingSample((g, member), groups[g].prompt_tokens, rollout, advantages[g][member], next(weights))
-                for g in part.tolist()
-                for member, rollout in enumerate(groups[g].rollouts)
-            ]
-            updates.append((loss, [sample for sample in samples if len(sample.rollout.tokens)]))
+            samples = [sample for index in part for sample in groups[index]]
+            advantages = np.array([sample.mean_advantage for sample in samples])
+            loss = self.loss.for_update(list(map(_learned_part, samples)), advantages)
+            weights = loss.token_weights(np.array([sample.length for sample in samples]), budget)
+            weighted = [replace(sample, weight=weight) for sample, weight in zip(samples, weights, strict=True)]
+            updates.append((loss, [sample for sample in weighted if sample.length]))
         return updates
 
     @torch.no_grad()
     def _score(self, plan: list[tuple[Loss, list[TrainingSample]]]) -> list[list[_Pass]]:
         """All that needs the step's starting weights. Rollouts that can give no gradient are only measured here."""
         updates: list[list[_Pass]] = []
-        idle = not any(sample.advantage for _, samples in plan for sample in samples)
+        idle = not any(sample.teaches for _, samples in plan for sample in samples)
         pulled = bool(self.loss.kl) and not idle  # the KL term has a gradient where the advantage has none
         measured = []
         for loss, samples in plan:
-            measured += [sample for sample in samples if not (sample.advantage or pulled)]
-            parts, batches = self._micro_batches([sample for sample in samples if sample.advantage or pulled])
+            measured += [sample for sample in samples if not (sample.teaches or pulled)]
+            parts, batches = self._micro_batches([sample for sample in samples if sample.teaches or pulled])
             if parts:
                 none = [None] * len(parts)  # the first update is on-policy, and needs no old log-probs
                 old = [new for new, _ in self.policy.scorer.in_turn(batches, self.temperature)] if updates else none
@@ -120,19 +116,18 @@ class Learner:
         parts, batches = self._micro_batches(measured)
         outputs = self.policy.scorer.in_turn(batches, self.temperature)
         for part, (logprobs, entropies) in zip(parts, outputs, strict=True):
-            self._tally(part, entropies, **self._gaps(logprobs, self._sampler_logprobs(part)))
+            self._tally(part, entropies, **self._gaps(part, logprobs))
         return updates
 
     @torch.no_grad()
-    def _check_lagged(self, groups: Sequence[Group]) -> dict[str, float]:
+    def _check_lagged(self, groups: Groups) -> dict[str, float]:
         """The sampler's gap on a rollout of each group, under the weights that sampled it, so that it has no drift."""
         assert self.weights_of
         # The member varies, or one replica might have sampled them all.
-        chosen = [(g, (g + self.step) % len(group.rollouts)) for g, group in enumerate(groups)]
-        samples = [TrainingSample((g, m), groups[g].prompt_tokens, groups[g].rollouts[m], 0, 0) for g, m in chosen]
+        samples = [group[(index + self.step) % len(group)] for index, group in enumerate(groups)]
         versions, sums = [sample.rollout.version or 0 for sample in samples], Counter[str]()
         for version in sorted(set(versions)):
-            own = [sample for sample in samples if sample.rollout.version == version and len(sample.rollout.tokens)]
+            own = [sample for sample in samples if sample.rollout.version == version and sample.length]
             parts, batches = self._micro_batches(own)
             with self.weights_of(self.policy, version) if version < self.step - 1 else nullcontext():
                 outputs = list(self.policy.scorer.in_turn(batches, self.temperature))
@@ -146,8 +141,11 @@ class Learner:
         gap, mean = sums["sampler_gap"] / sums["tokens"], float(np.mean(versions))
         return {"train/sampler_gap": gap, "train/weights_version": mean, "train/lag": self.step - 1 - mean}
 
-    def _gaps(self, old: Tensor, sampler: Tensor) -> dict[str, Tensor]:
+    def _gaps(self, samples: list[TrainingSample], old: Tensor) -> dict[str, Tensor]:
         """Under lag the two differ by a step of learning, which is no fault of the sampler."""
+        if not samples[0].on_policy:
+            return {}
+        sampler = self._sampler_logprobs(samples)
         if not self.weights_of:
             return {"sampler_gap": (old - sampler).abs()}
         weight = importance_weight(old, sampler)
@@ -160,23 +158,25 @@ class Learner:
         return parts, [pack(part, self.policy.device) for part in parts]
 
     def _sampler_logprobs(self, samples: list[TrainingSample]) -> Tensor:
-        return torch.from_numpy(np.concatenate([sample.rollout.logprobs for sample in samples])).to(self.policy.device)
+        logprobs = np.concatenate([sample.learned(sample.rollout.logprobs) for sample in samples])
+        return torch.from_numpy(logprobs).to(self.policy.device)
 
     def _backward(self, scored: _Pass, new: Tensor, entropies: Tensor) -> None:
         old = new.detach() if scored.old is None else scored.old
         reference = new.detach() if scored.reference is None else scored.reference
-        sampler = self._sampler_logprobs(scored.samples)
-        by_rollout = np.array([(sample.advantage, sample.weight) for sample in scored.samples])
-        advantage, weight = torch.from_numpy(by_rollout.repeat(scored.batch.lengths, 0)).to(new).T
-        values = token_losses(scored.loss, LossInputs(new, old, reference, sampler, advantage, scored.batch.lengths))
-        values = values | {"loss": weight * values["loss"]} | self._gaps(old, sampler)
+        samples = scored.samples
+        sampler = self._sampler_logprobs(samples) if samples[0].on_policy else old
+        advantage = torch.from_numpy(np.concatenate([each.learned(each.advantage) for each in samples])).to(new)
+        weight = torch.from_numpy(np.concatenate([each.learned(each.weight) for each in samples])).to(new)
+        values = scored.loss.per_token(LossInputs(new, old, reference, sampler, advantage, scored.batch.lengths))
+        values = values | {"loss": weight * values["loss"]} | self._gaps(samples, old)
         self.updater.backward(values["loss"].sum() * self.ranks.size)  # ranks' gradients are averaged
         self._tally(scored.samples, entropies, **values)
 
     def _tally(self, samples: list[TrainingSample], entropies: Tensor, **by_token: Tensor) -> None:
         if samples[0].key is None:
             return
-        parts = entropies.cpu().split([len(sample.rollout.tokens) for sample in samples])
+        parts = entropies.cpu().split([sample.length for sample in samples])
         self._entropies |= {sample.key: part.numpy() for sample, part in zip(samples, parts, strict=True) if sample.key}
         sums: Any = {name: values.detach().sum().item() for name, values in by_token.items()}
         self._sums.update(sums, tokens=len(entropies))
@@ -202,3 +202,10 @@ class Learner:
         if finite:
             metrics |= {"loss": sums["loss"] / len(norms), "grad_norm": float(np.mean(finite))}
         return {f"train/{name}": value for name, value in metrics.items()}
+
+
+def _learned_part(sample: TrainingSample) -> Rollout:
+    rollout = sample.rollout
+    return replace(
+        rollout, tokens=sample.learned(rollout.tokens).copy(), logprobs=sample.learned(rollout.logprobs).copy()
+    )

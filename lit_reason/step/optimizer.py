@@ -1,18 +1,22 @@
 """The optimiser: AdamW unless the user has configured another, with a state that moves between world sizes."""
 
+import logging
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
+from lit_reason.errors import require
 from lit_reason.model.policy import Policy
 from lit_reason.model.shards import laid_out_like, whole
 from lit_reason.settings import OptimSettings
 from lit_reason.storage.shard_files import StoredTensor
+
+log = logging.getLogger(__name__)
 
 
 def peak_rate(settings: OptimSettings, policy: Policy) -> float:
@@ -63,13 +67,29 @@ class Updater:
         return norm
 
 
-def optimizer_state(optimizer: Optimizer, policy: Policy) -> dict[str, dict[str, Any]]:
-    """By parameter name. Settings are left out, so that a resumed run follows its own flags."""
-    return {name: dict(optimizer.state.get(parameter, {})) for name, parameter in policy.trained_parameters().items()}
+def check_optimizers(trainer: Trainer, settings: OptimSettings, ours: bool) -> None:
+    """`ours` is false where a subclass has configured its own."""
+    schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+    one = len(trainer.optimizers) == 1
+    require(one, "configure_optimizers must give one optimiser: put the groups of weights in it")
+    plateau = any(isinstance(each, torch.optim.lr_scheduler.ReduceLROnPlateau) for each in schedulers)
+    require(not plateau, "ReduceLROnPlateau is not supported: use a scheduler that depends on the step alone")
+    if settings.adapts and (schedulers or not ours):
+        log.warning("Your own optimiser or scheduler sets the learning rate, so --optim.target_kl does not.")
 
 
-def load_optimizer_state(optimizer: Optimizer, policy: Policy, saved: dict[str, dict[str, Any]]) -> None:
-    saved = policy.with_current_names(saved)
+def to_store(optimizer: Optimizer, policy: Policy) -> dict[str, Any]:
+    """For a checkpoint. The state is by name, and without settings, so that a resumed run follows its own flags."""
+    trained = policy.trained_parameters()
+    return {
+        "optimizer_states": [],  # Lightning's are by position
+        "optimizer": {name: dict(optimizer.state.get(parameter, {})) for name, parameter in trained.items()},
+        "rates": [float(group["lr"]) for group in optimizer.param_groups],
+    }
+
+
+def restore(trainer: Trainer, policy: Policy, checkpoint: dict[str, Any]) -> None:
+    optimizer, saved = trainer.optimizers[0], policy.with_current_names(checkpoint.get("optimizer", {}))
     for name, parameter in policy.trained_parameters().items():
         if saved.get(name):
             optimizer.state[parameter] = {
@@ -78,3 +98,6 @@ def load_optimizer_state(optimizer: Optimizer, policy: Policy, saved: dict[str, 
                 else value
                 for key, value in saved[name].items()
             }
+    rates = checkpoint.get("rates", ()) if trainer.lr_scheduler_configs else ()
+    for group, rate in zip(optimizer.param_groups, rates, strict=False):
+        group["lr"] = rate

@@ -17,12 +17,11 @@ def outcome_metrics(sampled: Sequence[Group], kept: Sequence[Group], by_source: 
     return {f"train/{name}": value for name, value in metrics.items()}
 
 
-def reward_metrics(parts: Sequence[dict[str, np.ndarray]], advantages: Sequence[np.ndarray]) -> dict[str, float]:
+def reward_metrics(parts: Sequence[dict[str, np.ndarray]]) -> dict[str, float]:
     """The mean of each term over the kept rollouts that were scored, and the sum of those means."""
     values = {name: np.concatenate([terms[name] for terms in parts]) for name in (parts[0] if parts else ())}
     metrics = {f"reward/{name}": float(np.nanmean(each)) for name, each in values.items() if not np.isnan(each).all()}
-    metrics |= {"train/reward": sum(metrics.values())} if metrics else {}
-    return metrics | {"train/idle": not any(np.any(each) for each in advantages)}
+    return metrics | {"train/reward": sum(metrics.values())} if metrics else {}
 
 
 def _outcomes(groups: Sequence[Group]) -> dict[str, Any]:

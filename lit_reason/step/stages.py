@@ -24,6 +24,7 @@ _CURES = {
 class Stages:
     def __init__(self) -> None:
         self.show: Callable[[str], None] = lambda _: None  # a progress bar puts itself here
+        self.shown = True  # whether an evaluation says how far it is
         self._seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager

@@ -39,7 +39,7 @@ class StepKL:
     def measure(self, expected: float | None) -> float:
         """In nats per rollout. `expected` is a guess, which saves passes."""
         kept = [each for own in self.ranks.gather(self._kept) for each in own]
-        lengths = [len(sample.rollout.tokens) for samples, _ in kept for sample in samples if sample.key]
+        lengths = [sample.length for samples, _ in kept for sample in samples if sample.key]
         if self._before is None:
             return self._total(kept) / len(lengths)
         readable = _READABLE * sum(lengths)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 from urllib.parse import quote
@@ -145,7 +146,7 @@ class EvaluationWriter:
         replace_file(self.folder / CHECKS_FILE, json.dumps({"version": FORMAT_VERSION, **vars(checks)}, default=vars))
 
     def whole_prompts(self, set_name: str) -> list[EvalSample]:
-        rows = _read_rows(_rows_path(self.folder, set_name))
+        rows = sorted(_read_rows(_rows_path(self.folder, set_name)), key=attrgetter("prompt", "sample", "position"))
         counts = Counter(row.prompt for row in rows)
         return [row for row in rows if counts[row.prompt] == row.prompt_size * self.settings.samples]
 

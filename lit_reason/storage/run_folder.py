@@ -37,13 +37,6 @@ _RUN_FOLDERS = ("checkpoints", "eval", "rollouts", "scale", "predict", "baseline
 _lock = ExitStack()  # a process holds one folder at a time
 
 
-def upgraded(config: dict[str, Any]) -> dict[str, Any]:
-    """A config of the first release, which had no tasks, with the values that it stood for."""
-    if "task" in config:
-        return config
-    return config | {"task": {"name": "math"}, "data": config["data"] | {"holdout_by": "position"}}
-
-
 def evaluation_files(folder: Path) -> list[Path]:
     """What an evaluation wrote. The settings come last, so that a killed removal leaves no rows without them."""
     with suppress(UserError):  # with no settings, nothing here is known to be ours
@@ -71,10 +64,6 @@ class RunFolder:
     @property
     def predictions(self) -> Path:
         return self.path / "predictions.jsonl"
-
-    @property
-    def logs(self) -> Path:
-        return self.path
 
     def checkpoint(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.ckpt"
@@ -126,7 +115,8 @@ class RunFolder:
             return not isinstance(error, Timeout)  # `claim` deals with a path that cannot be written
         return True
 
-    def release(self) -> None:
+    @staticmethod
+    def release() -> None:
         _lock.close()
 
     def is_taken(self) -> bool:
@@ -193,14 +183,3 @@ class RunFolder:
 
     def remove_evaluation(self, step: int) -> None:
         remove_files(evaluation_files(self.evaluation(step)), self.path)
-
-
-class OneEvaluation(RunFolder):
-    """Stands in for the run folder while one of several settings is evaluated."""
-
-    @property
-    def logs(self) -> Path:
-        return self.path.parents[1]
-
-    def evaluation(self, step: int) -> Path:
-        return self.path

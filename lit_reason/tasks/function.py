@@ -58,10 +58,6 @@ class FunctionTask(Task):
     def functions(self) -> list[Function]:
         return [import_named(each.strip()) if isinstance(each, str) else each for each in self._given]
 
-    @property
-    def callable(self) -> Function:
-        return self.functions[0]
-
     def check(self, problems: Sequence[Problem]) -> None:
         for function in self.functions:
             given = _arguments(function, [Completion(problem, "", None) for problem in problems[:1000]])

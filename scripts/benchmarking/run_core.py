@@ -14,6 +14,7 @@ from lit_reason.model.policy import Policy
 from lit_reason.model.source import read_source
 from lit_reason.ranks import Ranks
 from lit_reason.rl.losses import Loss
+from lit_reason.rl.micro_batches import samples_of
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.sampling.sampler import Request, Sampling
 from lit_reason.seeds import derive_seed
@@ -69,7 +70,7 @@ def run(job: Job) -> tuple[list[Step], int]:
             SimpleNamespace(prompt_tokens=request.prompt_tokens, rollouts=rollouts, lengths=np.array(lengths))
             for request, rollouts, lengths in zip(requests, sampled, step.lengths, strict=True)
         ]
-        _, metrics = learner.learn(groups, [members % 2 * 2.0 - 1] * len(groups), workload.budget)
+        _, metrics = learner.learn(samples_of(groups, [members % 2 * 2.0 - 1] * len(groups)), workload.budget)
         assert metrics["train/updates"] == 1, "the step made no update, so its time means nothing"
         step.finish(started)
         step.stages = {name.removeprefix("time/"): seconds for name, seconds in stages.take_times().items()}

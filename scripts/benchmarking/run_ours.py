@@ -15,6 +15,7 @@ from lit_reason.model.policy import Policy
 from lit_reason.records import Group, Rollout
 from lit_reason.rl.rewards import Reward
 from lit_reason.sampling.sampler import Request, Sampler, Sampling
+from lit_reason.workflows import fit
 
 
 class UntiedReward(Reward):
@@ -99,8 +100,7 @@ def run(job: Job) -> tuple[list[Step], int]:
         settings["sampler.compile"] = "true"
     cli = ReasoningCLI(["fit", *(f"--{name}={value}" for name, value in settings.items()), *workload.flags], "fit")
     stopwatch = _Stopwatch()
-    trainer: Any = cli.trainer
-    trainer.callbacks.insert(0, stopwatch)
-    cli.open_run_folder()
-    cli.run_stage()
-    return stopwatch.steps, sum(parameter.numel() for parameter in cli.model.policy.trained_parameters().values())
+    module, trainer = fit.build(cli.settings, "fit", [stopwatch])
+    with fit.opened(module, trainer, "fit"):
+        fit.run_loop(module, trainer, "fit")
+    return stopwatch.steps, sum(parameter.numel() for parameter in module.policy.trained_parameters().values())

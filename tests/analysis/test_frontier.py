@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lit_reason.analysis.forecast import Plan, Prices, forecast, forecast_lines
+from lit_reason.analysis.cost import Plan, Prices, training_cost
 from lit_reason.analysis.frontier import frontier
 from lit_reason.analysis.scores import score
 from lit_reason.cli import main
@@ -115,23 +115,12 @@ def test_the_report_draws_the_frontier_and_gives_each_runs_standing(free, store,
     assert (tmp_path / "page/frontier.png").exists()
 
 
-def test_the_forecast_by_hand(store, rows):
-    def scores(name, correct, tokens):
-        return score(read_evaluation(store(name, rows(correct, tokens))))
-
-    base = scores("base", [[1, 1], [1, 0], [0, 0]], [[100, 60], [120, 20], [150, 150]])
-    # The first problem stays right from the low cut. The second is right there by luck, and the third ends wrong.
-    low = scores("low", [[1, 0], [1, 1], [1, 1]], 30)
-    high = scores("high", [[1, 1], [0, 0], [1, 1]], [[70, 60], [70, 20], [70, 70]])
-    plan = Plan(steps=10, rollouts=8, problems_per_prompt=1, budget=100, command="")
-    found = forecast(base, [low, high], plan, seconds=60)
-    assert (found.right, found.shortest_right, found.earliest_cut, found.tokens_per_problem) == (100, 90, 75, 75)
-    first, last = (100 + 60 + 100 + 20 + 100 + 100) / 6, (75 + 45 + 90 + 15 + 100 + 100) / 6
-    assert found.training_tokens == pytest.approx(80 * (first + last) / 2)
-    assert found.training_hours == pytest.approx(2 * found.training_tokens / 10 / 3600)
-    # 0.335 hours at 3 cost 1.01, and a request saves 25 tokens at 2 a million.
-    assert (
-        "costs 1.01, and against base it pays back in about 20,000"
-        in [*forecast_lines(found, plan, ("base", 100), Prices(3, 2))][-1]
+def test_the_cost_and_the_payback_by_hand(store, rows):
+    base = score(read_evaluation(store("base", rows([[1, 1], [1, 0], [0, 0]], [[100, 60], [120, 20], [150, 150]]))))
+    cost = training_cost(base, Plan(steps=10, rollouts=8, problems_per_prompt=1, budget=100, command=""), seconds=60)
+    assert cost.tokens == 80 * (100 + 60 + 100 + 20 + 100 + 100) / 6
+    assert cost.seconds == pytest.approx(2 * 6400 / 10)
+    # 0.356 hours at 3 cost 1.07, and a request saves 50 tokens at 2 a million.
+    assert "costs 1.07. If it halves the 100.0 tokens per problem, it pays back in about 11,000" in cost.payback(
+        100, Prices(3, 2)
     )
-    assert forecast(scores("none", [[0], [0]], 10), [], plan, 1) is None

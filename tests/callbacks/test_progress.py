@@ -29,5 +29,5 @@ def test_the_bar_shows_stage_accuracy_and_tokens_even_in_a_terminal_of_no_stated
     frames = shown.result().split("\r")
     for stage in ("sample", "grade", "learn"):
         assert any(re.match(rf"step 1/2 \|.*, {stage}, {figures}", frame) for frame in frames)
-    assert any(frame.startswith("evaluation 0/1 |") for frame in frames)
+    assert any(re.match(r"evaluation 0/\d+ \|", frame) for frame in frames)
     assert "step 1/2:" not in shown.result()  # the plain line is for logs

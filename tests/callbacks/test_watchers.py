@@ -22,10 +22,12 @@ def test_outcomes_cover_every_sampled_group_and_samples_show_the_best_and_worst(
     report = make_report([make_group([[0, 0], [0, 0]]), kept], kept=[kept], rewards=[np.array([0.5, 1.1])])
     expected = {"accuracy": 3 / 8, "completion_tokens": 50, "tokens_per_problem": 50 / 8, "truncated": 0.25}
     expected |= {"well_formed": 0.75, "outside_segments": 0.04, "reward": 0.8}
-    expected |= {"groups_sampled": 2, "groups_kept": 1, "idle": 0, "score": 3 / 8, "unscored": 0, "reward/outcome": 0.8}
+    expected |= {"groups_sampled": 2, "groups_kept": 1, "score": 3 / 8, "unscored": 0, "reward/outcome": 0.8}
     metrics = outcome_metrics(report.sampled, report.kept, by_source=False)
-    metrics |= reward_metrics([{"outcome": report.rewards[0]}], report.advantages)
-    StepRecorder().on_train_batch_end(TRAINER, SimpleNamespace(run=RunFolder(tmp_path)), {"report": report})
+    metrics |= reward_metrics([{"outcome": report.rewards[0]}])
+    recorder = StepRecorder()
+    recorder.take(RunFolder(tmp_path), None)
+    recorder.on_train_batch_end(TRAINER, None, {"report": report})
     assert {name.removeprefix("train/"): float(value) for name, value in metrics.items()} == pytest.approx(expected)
     rows = map(json.loads, (tmp_path / "rollouts/step-000003.jsonl").read_text().splitlines())
     shown = [(row["response"], row["reward"], row["truncated"]) for row in rows]

@@ -1,7 +1,8 @@
 import pytest
 
-from lit_reason.cli.arguments import prepare, recipes
+from lit_reason.cli.arguments import prepare
 from lit_reason.errors import UserError
+from lit_reason.recipes import shipped
 
 
 @pytest.mark.parametrize(
@@ -18,7 +19,7 @@ def test_flags_are_written_one_way(given, prepared):
 
 
 def test_config_files_come_first_and_in_their_order():
-    lora, bcr = recipes()["lora"], recipes()["bcr"]
+    lora, bcr = shipped()["lora"], shipped()["bcr"]
     flags = prepare(["--optim.lr=1", "--config", "lora", "-c", "bcr.yaml"])
     assert flags == [f"--config={lora}", f"--config={bcr}", "--optim.lr=1"]
 
@@ -27,7 +28,7 @@ def test_a_file_wins_over_a_recipe_but_a_folder_does_not(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bcr.yaml").touch()
     (tmp_path / "lora").mkdir()
-    assert prepare(["--config=bcr.yaml", "--config=lora"]) == ["--config=bcr.yaml", f"--config={recipes()['lora']}"]
+    assert prepare(["--config=bcr.yaml", "--config=lora"]) == ["--config=bcr.yaml", f"--config={shipped()['lora']}"]
 
 
 def test_an_unknown_recipe_lists_the_known_ones():
@@ -47,7 +48,7 @@ def test_a_broken_or_newer_file_is_named(tmp_path, text, message):
 def test_a_config_comes_after_those_that_it_extends(tmp_path):
     (tmp_path / "shared.yaml").write_text("extends: lora\nmargin: 0.1")
     (tmp_path / "mine.yaml").write_text("extends: [bcr, shared.yaml]\ntask: number")
-    layers = [recipes()["bcr"], recipes()["lora"], "margin: 0.1\n", "task:\n  name: number\n"]
+    layers = [shipped()["bcr"], shipped()["lora"], "margin: 0.1\n", "task:\n  name: number\n"]
     assert prepare([f"--config={tmp_path / 'mine.yaml'}"]) == [f"--config={layer}" for layer in layers]
 
 

@@ -7,12 +7,12 @@ import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
-from lit_reason.cli.arguments import recipes
-from lit_reason.cli.hardware import TRAINER_DEFAULTS, settle_trainer_flags
 from lit_reason.errors import UserError
+from lit_reason.recipes import shipped
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.settings import OptimSettings
 from lit_reason.strategies import ShardedStrategy, check_trainer
+from lit_reason.workflows.trainer_flags import TRAINER_DEFAULTS, settle_trainer_flags
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": "6", "LOCAL_WORLD_SIZE": "2"}
 SLURM = {"SLURM_NTASKS": "6", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NNODES": "3", "SLURM_JOB_NAME": "job"}
@@ -70,7 +70,7 @@ def test_devices_and_nodes_follow_the_launcher(monkeypatch, environment):
 
 def test_hardware_and_method_recipes_set_different_keys():
     def keys(name):
-        return {(group, key) for group, flags in yaml.safe_load(recipes()[name].read_text()).items() for key in flags}
+        return {(group, key) for group, flags in yaml.safe_load(shipped()[name].read_text()).items() for key in flags}
 
     methods = ("bcr", "deepcompress", "combined", "grpo", "dapo")
     for hardware, method in itertools.product(("lora", "qlora", "fsdp"), methods):

@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 
 from lit_reason.analysis.intervals import Bootstrap
-from lit_reason.cli.arguments import recipes
-from lit_reason.cli.stages import Request, first_stage
-from lit_reason.compression.clock import seconds_of
+from lit_reason.cli.compress import _parse
+from lit_reason.compression.clock import Clock, seconds_of
 from lit_reason.compression.folder import State, open_folder
-from lit_reason.compression.hardware import pick_recipes
 from lit_reason.compression.outlook import split_lines
 from lit_reason.compression.sets import count, split_sets
 from lit_reason.compression.sizes import Size, judging_size
 from lit_reason.errors import UserError
+from lit_reason.recipes import shipped
 from lit_reason.records import Problem
 from lit_reason.settings import EvalProtocol
+from lit_reason.workflows.compress import Job
 from tests.guesser import save_problems
 
 
@@ -81,22 +81,6 @@ def test_only_data_that_cannot_be_split_is_refused():
         split_sets({"a": problems([1, 2, 2])}, {}, {}, True, 0.02, EvalProtocol())
 
 
-@pytest.mark.parametrize(
-    ("gpus", "named", "fitting", "picked"),
-    [
-        (0, [], [], "cpu"),
-        (1, [], ["lora", "qlora"], "lora"),
-        (1, [], ["lora fsdp", "qlora"], "qlora"),
-        (2, [], ["lora fsdp", "qlora"], "lora fsdp"),
-        (2, [], [], "qlora fsdp"),
-        (2, ["fsdp"], ["lora"], ""),
-    ],
-)
-def test_the_mildest_hardware_recipe_that_fits_is_picked(gpus, named, fitting, picked):
-    found, _ = pick_recipes(gpus, named, lambda names: None if " ".join(names) in fitting else "too large")
-    assert " ".join(found) == picked
-
-
 def test_a_time_limit_needs_its_unit():
     assert list(map(seconds_of, ["90s", "1.5h", None])) == [90, 5400, math.inf]
     for bad in (30, "0m", "soon"):
@@ -130,6 +114,10 @@ def test_a_folder_belongs_to_one_set_of_settings(tmp_path, monkeypatch):
         take("busy")
 
 
+def parsed(*flags):
+    return _parse(["compress", *flags])
+
+
 @pytest.mark.slow
 def test_the_order_of_settings_and_no_model_or_data_by_default(tiny_llama, tmp_path):
     mine = tmp_path / "mine.yaml"
@@ -140,15 +128,17 @@ def test_the_order_of_settings_and_no_model_or_data_by_default(tiny_llama, tmp_p
         f"--data.train={save_problems(tmp_path / 'a.jsonl', 9)}",
     ]
     twice = ["--output=one", "--output", str(tmp_path / "other")]
-    first, hardware = first_stage(Request([*flags, *twice, "--margin=0.4", "--trainer.accelerator=cpu"]))
-    assert first.config.output == str(tmp_path / "other")
-    assert (first.config.budget.tokens, first.config.rollout.temperature) == (8, 0.7)
-    assert (first.config.budget.eval_tokens, first.config.policy.lora_rank) == (512, 2)
-    assert first.config_init.objective.margin == 0.4
-    assert hardware.startswith("Method: recommended.\nHardware: --config cpu")
+    config, settings = parsed(*flags, *twice, "--margin=0.4", "--trainer.accelerator=cpu")
+    assert config.output == tmp_path / "other"
+    assert (config.budget.tokens, config.rollout.temperature) == (8, 0.7)
+    assert (config.data.prompts_per_step, config.policy.lora_rank) == (4, 2)
+    assert config.objective.margin == 0.4
+    assert (settings.method, settings.fixed) == ("recommended", set())
+    assert parsed(*flags, "--config=quickstart")[1].fixed == {"budget.eval_tokens", "policy.nf4", "trainer.strategy"}
+    assert parsed(*flags, "--optim.micro_batch_tokens=9")[1].fixed == {"optim.micro_batch_tokens"}
     for forgotten, message in [(flags[1], "no model was named"), (flags[2], "nothing to train on")]:
         with pytest.raises(UserError, match=message):
-            first_stage(Request([flag for flag in flags if flag != forgotten]))
+            Job(*parsed(*(flag for flag in flags if flag != forgotten)), Clock())
 
 
 @pytest.fixture
@@ -160,19 +150,12 @@ def flags(tiny_llama, tmp_path):
 @pytest.mark.parametrize("names", [["bcr"], ["recommended", "copy.yaml"]])
 def test_a_named_method_takes_the_place_of_recommended(flags, tmp_path, monkeypatch, names):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "copy.yaml").write_bytes(recipes()["bcr"].read_bytes())
-    first, text = first_stage(Request([*(f"--config={name}" for name in names), *flags, "--budget.tokens=8"]))
-    config = first.config
-    assert text.startswith("Method: bcr, in place of recommended.")
+    (tmp_path / "copy.yaml").write_bytes(shipped()["bcr"].read_bytes())
+    config, settings = parsed(*(f"--config={name}" for name in names), *flags, "--budget.tokens=8")
+    assert settings.method == "bcr, in place of recommended"
     assert (config.data.problems_per_prompt, config.rollout.temperature) == (3, 1)
-    assert not (config.optim.target_kl or config.plateau.patience or config.reward.init_args.terms)
-    assert (config.checkpoint.best, config.trainer.val_check_interval) == ("tokens", 8)
-
-
-def test_a_pick_of_4_bit_weights_says_which_length_forced_it(flags, monkeypatch):
-    monkeypatch.setattr("lit_reason.cli.stages.pick_recipes", lambda *_: (("qlora",), "it is so"))
-    first, text = first_stage(Request([*flags, "--budget.eval_tokens=40"]))
-    assert first.config.policy.nf4 and "4-bit weights, and allows for training on replies of 40 tokens" in text
+    assert not (config.optim.target_kl or config.plateau.patience or config.reward.terms)
+    assert (config.checkpoint.best, config.trainer["val_check_interval"]) == ("tokens", 8)
 
 
 def test_packing_is_not_tried_if_the_judging_set_cannot_be_packed(flags, tmp_path):
@@ -180,7 +163,7 @@ def test_packing_is_not_tried_if_the_judging_set_cannot_be_packed(flags, tmp_pat
         return [{"role": "system", "content": f"You are {n}."}, {"role": "user", "content": f"What is {n} + 7?"}]
 
     (tmp_path / "sums.jsonl").write_text("\n".join(json.dumps({"prompt": chat(n), "answer": "7"}) for n in range(9)))
-    data = first_stage(Request(flags))[0].datamodule
+    data = Job(*parsed(*flags), Clock()).config.data
     assert count(data.eval_sets) == 1  # which packs with itself
     with pytest.raises(UserError, match="cannot share a prompt"):
         data.check_packing(2)

@@ -7,7 +7,7 @@ from lit_reason.data.clusters import clustered
 from lit_reason.records import Problem
 from lit_reason.settings import EvalProtocol
 from lit_reason.tasks import ExactTask
-from lit_reason.tasks.instructions import SET_NAME
+from lit_reason.tasks.instructions import SET_NAME, InstructionsTask
 
 
 def conversation(number, turns=4):
@@ -55,9 +55,9 @@ def test_other_skills_are_asked_with_their_own_prompt():
     data = SplitDataModule(train=rows, test=[{"question": "Hello?", "answer": "Hi"}])
     data.margin, data.task = 0.1, ExactTask()
     data.setup("fit")
-    data.evaluate_on(data.split.general, 1)
+    tasks = data.tasks | {SET_NAME: InstructionsTask()}
     own = {
-        use: data.tasks[problems[0].source].own_prompt
+        use: tasks[problems[0].source].own_prompt
         for use, sets in (data.split.named | data.split.other_skills).items()
         for problems in sets.values()
     }

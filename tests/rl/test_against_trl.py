@@ -14,7 +14,7 @@ from lit_reason.ranks import Ranks
 from lit_reason.records import Rollout
 from lit_reason.rl.advantages import advantages
 from lit_reason.rl.losses import Loss
-from lit_reason.rl.micro_batches import TrainingSample, pack
+from lit_reason.rl.micro_batches import TrainingSample, pack, samples_of
 from lit_reason.settings import OptimSettings
 from lit_reason.step.learner import Learner
 from lit_reason.step.stages import Stages
@@ -89,7 +89,7 @@ def learn_with_ours(policy, loss, groups, advantage):
     updater.module.manual_backward = backward
     optim = OptimSettings(prompts_per_update=len(groups), micro_batch_tokens=48, max_grad_norm=1e9)
     learner = Learner(updater, policy, loss, optim, TEMPERATURE, Ranks(), Stages())
-    _, metrics = learner.learn(groups * 2, advantage * 2, BUDGET)
+    _, metrics = learner.learn(samples_of(groups * 2, advantage * 2), BUDGET)
     return updates, metrics["train/clip_fraction"]
 
 

@@ -13,6 +13,7 @@ from lit_reason.rl.dler import HardLimit, StepAdvantage
 from lit_reason.rl.dot import CutOutliers, KLCov
 from lit_reason.rl.filters import GroupFilter
 from lit_reason.rl.losses import LossInputs
+from lit_reason.rl.micro_batches import samples_of
 from lit_reason.rl.on_policy_sft import CorrectAndFinished, CrossEntropy
 from lit_reason.rl.revisers import Reviser
 from tests.groups import make_group
@@ -138,7 +139,7 @@ def test_no_split_into_micro_batches_changes_what_is_learned(tiny_llama, loss):
     for tokens in (1, 1000):
         policy.load_trained_state(saved)
         metrics = learner_for(policy, loss, micro_batch_tokens=tokens, prompts_per_update=1).learn(
-            groups, advantages, 9
+            samples_of(groups, advantages), 9
         )
         moves.append(weights(policy.model) - start)
         assert not isinstance(loss, KLCov) or metrics[1]["train/held_fraction"] > 0

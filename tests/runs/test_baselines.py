@@ -9,9 +9,9 @@ import pytest
 
 from lit_reason import Predictor
 from lit_reason.analysis.runs import read_runs
-from lit_reason.changes import changed_flags
 from lit_reason.cli import main
 from lit_reason.grading.prompt_format import PromptFormat
+from lit_reason.runs.changes import changed_flags
 from lit_reason.storage.evaluation import read_evaluation
 from tests.faulty_server import FaultyServer
 from tests.runs import thinker, workshop
@@ -71,10 +71,9 @@ def test_an_interrupted_table_goes_on_and_samples_the_full_rollouts_once(flags, 
     assert read_table(tmp_path / "free") == EXPECTED
     assert len(set(Thinker.sampled)) == len(Thinker.sampled)
     assert sum(length for _, length in Thinker.sampled) == 40 * (199 + 99 + 199 + 3 * 5 + 4 + 116 + 67)
-    found = json.loads((tmp_path / "free/forecast.json").read_text())["forecast"]
-    assert found["tokens_per_problem"] == (25 + 50) / 2 + FORCED
-    assert found["training_tokens"] == 10 * 64 * (150 + 72.5) / 2
-    assert "Advice: pack: --eval.problems_per_prompt=4" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "10 steps of 64 rollouts would sample up to about 96,000 tokens" in printed  # each fills the budget of 150
+    assert "Advice: pack: --eval.problems_per_prompt=4" in printed
     assert (tmp_path / "free/baselines.png").read_bytes().startswith(b"\x89PNG")
 
     Thinker.sampled.clear()
@@ -109,7 +108,7 @@ def test_the_first_problems_of_a_row_show_whether_it_fits(flags, tmp_path, capsy
     spent = sum(length for _, length in Thinker.sampled)
     printed, progress = capsys.readouterr()
     assert spent <= allowance * 40 * 199 and f"Sampled about {spent:,} tokens" in printed
-    assert progress.count("evaluation 1/1") == len(read_table(tmp_path / "free"))  # no figures without a row
+    assert progress.count("evaluation 40/40") == len(read_table(tmp_path / "free"))
     if not has_row:
         assert "to judge by 4 problems, so raise --baselines.allowance" in printed
         assert "lacks brief:" in read_runs([tmp_path / "free"])[0].notes[0]
@@ -157,7 +156,7 @@ def test_the_advised_command_trains_and_compare_sets_the_result_against_the_base
         baselines__output_price=1,
     )
     printed = capsys.readouterr().out
-    assert "Advice: use this prompt: --prompt.brief=true" in printed and "would never pay back against brief" in printed
+    assert "Advice: use this prompt: --prompt.brief=true" in printed and "If it halves" in printed
     main(shlex.split(printed.partition("raise accuracy: lit-reason ")[2].splitlines()[0]))
     capsys.readouterr()
     with pytest.raises(SystemExit, match="4"):

@@ -10,8 +10,10 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
+from lit_reason.errors import CleanStop
 from lit_reason.grading.grader import Grader
 from lit_reason.sampling.builtin import BuiltinSampler
+from lit_reason.sampling.server import ServerSampler
 from lit_reason.step import evaluator
 from lit_reason.step.collector import Collector
 from lit_reason.storage.checkpoint_file import read_checkpoint
@@ -19,7 +21,7 @@ from lit_reason.storage.evaluation import read_evaluation
 from tests.faulty_server import FaultyServer
 from tests.guesser import save_chain, save_problems
 from tests.runs.test_resuming import before_call, raising, status_of
-from tests.runs.workshop import fit, furnish, last
+from tests.runs.workshop import fit, furnish, last, stop_after
 from tests.tiny import lit_reason, read_metrics
 
 pytestmark = pytest.mark.slow
@@ -96,8 +98,7 @@ def test_a_config_of_the_first_release_keeps_its_split():
     [(mend_golds, "golds"), (shuffle, "their order"), (replace_weights, "weights"), (edit_template, "tokenizer")],
 )
 def test_an_interrupted_evaluation_starts_anew_if_its_content_has_changed(change, named, monkeypatch, capsys):
-    monkeypatch.setattr("lit_reason.data.datamodule._EVAL_ROLLOUTS_PER_RANK", 2)
-    before_call(monkeypatch, BuiltinSampler, "sample", 2, raising(KeyboardInterrupt))
+    stop_after(monkeypatch, 2, CleanStop("stopped", status=1))
     status_of(lit_reason, "validate", config="tiny.yaml", output="broken")
     change()
     for output in ("broken", "whole"):
@@ -107,9 +108,8 @@ def test_an_interrupted_evaluation_starts_anew_if_its_content_has_changed(change
 
 
 def test_an_interrupted_evaluation_starts_anew_if_its_checkpoint_was_trained_on(monkeypatch, capsys):
-    monkeypatch.setattr("lit_reason.data.datamodule._EVAL_ROLLOUTS_PER_RANK", 2)
     shutil.copy("run/checkpoints/last.ckpt", "mine.ckpt")
-    before_call(monkeypatch, BuiltinSampler, "sample", 2, raising(KeyboardInterrupt))
+    stop_after(monkeypatch, 2, CleanStop("stopped", status=1))
     status_of(lit_reason, "validate", ckpt_path="mine.ckpt", output="broken")
     torch.save(last("run") | {"state_dict": {n: 2 * t for n, t in last("run")["state_dict"].items()}}, "mine.ckpt")
     lit_reason("validate", ckpt_path="mine.ckpt", output="broken")
@@ -117,7 +117,7 @@ def test_an_interrupted_evaluation_starts_anew_if_its_checkpoint_was_trained_on(
 
 
 def test_a_fit_that_died_before_its_first_checkpoint_keeps_no_outdated_validation(monkeypatch, capsys):
-    before_call(monkeypatch, BuiltinSampler, "sample", 2, raising(RuntimeError))
+    before_call(monkeypatch, BuiltinSampler, "sample", 1, raising(RuntimeError))
     with pytest.raises(RuntimeError):
         fit("tiny.yaml", "died")
     mend_golds()
@@ -136,15 +136,14 @@ def test_an_interrupted_prediction_is_not_taken_up_under_another_template(monkey
 
 
 def test_an_interrupted_evaluation_starts_anew_if_the_server_serves_another_model(monkeypatch, capsys):
-    monkeypatch.setattr("lit_reason.data.datamodule._EVAL_ROLLOUTS_PER_RANK", 2)
     flags = {"config": "server", "sampler__route": "chat", "policy__name": "m", "data__val": "val.jsonl"}
     with FaultyServer(lambda _: "Answer1: \\boxed{1}") as server:
-        before_call(monkeypatch, Collector, "collect", 2, raising(KeyboardInterrupt))
+        stop_after(monkeypatch, 2, CleanStop("stopped", status=1), ServerSampler)
         status_of(lit_reason, "validate", **flags, sampler__urls=server.url, output="served")
         server.models = ["another"]
         lit_reason("validate", **flags, sampler__urls=server.url, output="served")
     assert "since it was interrupted (the served model)" in capsys.readouterr().err
-    assert [body["model"] for body in server.requests][2:] == ["another"] * 5
+    assert [body["model"] for body in server.requests][-5:] == ["another"] * 5
 
 
 def test_other_weights_at_the_same_path_are_refused_and_moved_ones_are_not(capsys):

@@ -76,7 +76,7 @@ def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path
     torch.save(read_checkpoint(saved) | {"made_by": {"training problems": "those of `fit`"}}, last)
     with pytest.raises(SystemExit, match="2"):
         lit_reason("compress", *flags)
-    assert "perhaps on the judging problems" in capsys.readouterr().err
+    assert "perhaps on the test problems" in capsys.readouterr().err
     saved.replace(last)
     lit_reason("compress", *flags)
     summary, progress = capsys.readouterr()
@@ -122,7 +122,7 @@ def test_from_python_a_run_that_changes_nothing_shows_nothing(dawdler, tmp_path,
     rows = [{"question": f"What is {n} - {n} + 7?", "answer": "7"} for n in range(40)]
     options = {"task": Mine(), "margin": 0.5, "output": tmp_path, "flags": [*SMALL, "--optim.lr=0"]}
     options["test"] = {"source": [{"question": "Which?"}], "task": says_seven}
-    monkeypatch.setattr("lit_reason.cli.compress._FREE_SHARE", 100)  # so that they are tried under any limit
+    monkeypatch.setattr("lit_reason.workflows.compress._FREE_SHARE", 100)  # so that they are tried under any limit
     result = compress(dawdler, rows, time_limit="1s", **options)
     assert result.summary.startswith("A free alternative does as well as training")
     assert (result.verdict, result.model, result.folder) == ("inconclusive", None, tmp_path)

@@ -3,6 +3,7 @@ import shutil
 import torch
 
 from lit_reason.cli.trainer import ReasoningCLI
+from lit_reason.workflows import fit
 from tests.tiny import lit_reason, read_metrics
 
 SMALL = ["--data.train=generated[:4]", "--data.val=generated[:2]", "--budget.tokens=3", "--budget.eval_tokens=3"]
@@ -22,8 +23,8 @@ def test_a_model_that_is_only_evaluated_stays_in_the_compute_type(tiny_llama, tm
     lit_reason("fit", *flags, trainer__max_steps=1, output=tmp_path / "a")
     last = tmp_path / "a/checkpoints/last.ckpt"
     cli = ReasoningCLI(["validate", *flags, f"--ckpt_path={last}", f"--output={tmp_path / 'b'}"], "validate")
-    cli.open_run_folder()
-    cli.run_stage()
-    cli.run.release()
-    assert {parameter.dtype for parameter in cli.model.policy.parameters()} == {torch.bfloat16}
+    module, trainer = fit.build(cli.settings, "validate")
+    with fit.opened(module, trainer, "validate"):
+        fit.run_loop(module, trainer, "validate")
+    assert {parameter.dtype for parameter in module.policy.parameters()} == {torch.bfloat16}
     assert read_metrics(tmp_path / "b")[0]["step"] == 1

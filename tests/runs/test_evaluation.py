@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -7,6 +8,7 @@ from lit_reason.errors import CleanStop
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.storage.evaluation import read_evaluation
 from tests.guesser import fit, save_guesser, save_problems
+from tests.runs.workshop import stop_after
 from tests.tiny import lit_reason, read_metrics
 
 
@@ -52,20 +54,31 @@ def test_the_test_command_evaluates_a_checkpoint_on_the_test_sets(model, tmp_pat
 
 def test_an_interrupted_evaluation_goes_on_where_it_stopped(model, tmp_path, monkeypatch):
     flags = {"policy__name": model, "data__val": save_problems(tmp_path / "val.jsonl", 5), "budget__eval_tokens": 8}
-    monkeypatch.setattr("lit_reason.data.datamodule._EVAL_ROLLOUTS_PER_RANK", 2)
-    sample, asked = BuiltinSampler.sample, []
-
-    def sample_until_stopped(self, requests, *rest):
-        asked.append(len(requests))
-        if len(asked) == 2:
-            raise CleanStop("received SIGTERM", status=143)
-        return sample(self, requests, *rest)
-
-    monkeypatch.setattr(BuiltinSampler, "sample", sample_until_stopped)
+    ended = stop_after(monkeypatch, 2, CleanStop("received SIGTERM", status=143))
     with pytest.raises(SystemExit, match="143"):
         lit_reason("validate", **flags, output=tmp_path / "run")
-    lit_reason("validate", **flags, output=tmp_path / "run")
-    assert sum(asked[2:]) == 3
+    assert len((tmp_path / "run/eval/step-000000/val.jsonl").read_text().splitlines()) == 2
+    lit_reason("validate", **flags, sampler__kv_gib=0.01, output=tmp_path / "run")  # that changes no result
+    assert len(ended) == 5
     lit_reason("validate", **flags, output=tmp_path / "run")  # it is finished now, so this one gets its own folder
-    assert sum(asked[2:]) == 8
+    assert len(ended) == 10
     assert read_evaluation(tmp_path / "run").sets == read_evaluation(tmp_path / "run-2").sets
+
+
+def test_a_long_evaluation_saves_and_logs_as_it_goes_in_one_stream(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("lit_reason.evaluation.evaluator._SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr("lit_reason.evaluation.evaluator._SAMPLING_OVER_SAVING", 0)
+    monkeypatch.setattr("lit_reason.evaluation.evaluator._SECONDS_BETWEEN_LINES", 0)
+    rows, stream, saved = tmp_path / "run/eval/step-000000/val.jsonl", BuiltinSampler.stream, []
+
+    def watched(*asked):
+        saved.append([])
+        for each in stream(*asked):
+            yield each
+            saved[-1].append(len(rows.read_text().splitlines()))
+
+    monkeypatch.setattr(BuiltinSampler, "stream", watched)
+    data = save_problems(tmp_path / "val.jsonl", 300)
+    lit_reason("validate", policy__name=model, data__val=data, budget__eval_tokens=8, output=tmp_path / "run")
+    assert saved == [list(range(1, 301))]
+    assert re.search(r"evaluation 150/300: accuracy .* tokens/s, about .* left", capsys.readouterr().err)

@@ -7,9 +7,9 @@ import yaml
 
 from lit_reason import ReasoningModule
 from lit_reason.cli import main
-from lit_reason.cli.arguments import recipes
 from lit_reason.data.sources import read_problems
 from lit_reason.data.tables import open_table
+from lit_reason.recipes import shipped
 from lit_reason.rl.dot import CutOutliers, KLCov
 from tests.guesser import fit, save_guesser, save_problems
 from tests.tiny import lit_reason, read_metrics
@@ -23,7 +23,7 @@ PROMISED = [
 
 
 def keys(recipe):
-    groups = yaml.safe_load(recipes()[recipe].read_text())
+    groups = yaml.safe_load(shipped()[recipe].read_text())
     return {f"{group}.{name}": value for group, values in groups.items() for name, value in values.items()}
 
 
@@ -100,7 +100,7 @@ def test_validate_runs_on_math500(tiny_llama, public_data, tmp_path):
 
 def test_method_files_and_hardware_files_set_different_keys():
     methods = {key for name in METHODS + RIVALS for key in keys(name)}
-    hardware = {(name, key) for name, path in recipes().items() if path.parent.name == "hardware" for key in keys(name)}
+    hardware = {(name, key) for name, path in shipped().items() if path.parent.name == "hardware" for key in keys(name)}
     assert ("lora", "policy.lora_rank") in hardware
     # A CPU cannot afford the steps that the methods take on a GPU.
     assert {(name, key) for name, key in hardware if key in methods} == {("cpu", "data.prompts_per_step")}

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from lit_reason import ReasoningModule
 from lit_reason.errors import CleanStop
+from lit_reason.methods.step import Step
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from tests.guesser import fit, save_guesser, save_problems
 from tests.runs.long_replies import learning_rates
@@ -27,10 +28,8 @@ def recommended(dawdler, output, *flags, **named):
 
 
 def test_the_measured_step_is_the_one_that_plain_transformers_finds(dawdler, tmp_path, monkeypatch):
-    from lit_reason.step.learner import Learner
-
-    groups, learn = [], Learner.learn
-    monkeypatch.setattr(Learner, "learn", lambda self, own, *rest: groups.extend(own) or learn(self, own, *rest))
+    groups, sample = [], Step.sample
+    monkeypatch.setattr(Step, "sample", lambda *asked: groups.extend(sample(*asked)) or groups)
     monkeypatch.setattr("lit_reason.module.peak_rate", lambda *_: 1e-3)
     run = recommended(dawdler, tmp_path, trainer__max_steps=1)
     model, changes = AutoModelForCausalLM.from_pretrained(dawdler[0]), []
@@ -84,7 +83,7 @@ def test_a_run_that_is_stopped_in_its_first_step_remembers_its_first_validation(
 
     flags = {"optim__lr": 0, "data__val": dawdler[1], "trainer__val_check_interval": 1, "trainer__max_steps": 9}
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(ReasoningModule, "experience", interrupted)
+        patch.setattr(Step, "sample", interrupted)
         recommended(dawdler, tmp_path, **flags)
     rows = read_metrics(recommended(dawdler, tmp_path, "--ckpt_path=last", **flags))
     assert [row["step"] for row in rows] == [0, 1, 2]

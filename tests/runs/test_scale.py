@@ -2,13 +2,15 @@ import csv
 
 import pytest
 
-from lit_reason.cli.scale import ScaleCLI
 from lit_reason.cli.trainer import ReasoningCLI
 from lit_reason.data import datamodule
 from lit_reason.data.sources import ProblemSet
 from lit_reason.model import loading
+from lit_reason.preflight.alternatives import BaselineSettings
 from lit_reason.records import Problem
 from lit_reason.storage.evaluation import read_evaluation
+from lit_reason.workflows.machine import checked_llm
+from lit_reason.workflows.scale import ScaleSettings
 from tests.runs.sums import SumSampler, sum_flags, write_sums
 from tests.tiny import lit_reason
 
@@ -35,7 +37,7 @@ def read_curve(run):
 @pytest.mark.slow
 def test_an_interrupted_curve_goes_on_and_ends_in_a_recommendation(tiny_llama, sums, tmp_path, capsys, monkeypatch):
     flags = [*sum_flags(tiny_llama, sums, preamble=59), f"--data.val={sums}", f"--output={tmp_path / 'curve'}"]
-    flags += ["--scale.problems_per_prompt=[2,1]", "--scale.budgets=[110,200]", "--scale.margin=0.4"]
+    flags += ["--scale.problems_per_prompt=[2,1]", "--scale.budgets=[110,200]", "--margin=0.4"]
     monkeypatch.setattr(SumSampler, "sampled", [])
     monkeypatch.setattr(SumSampler, "calls_left", 3)
     with pytest.raises(SystemExit):
@@ -49,10 +51,16 @@ def test_an_interrupted_curve_goes_on_and_ends_in_a_recommendation(tiny_llama, s
     assert (tmp_path / "curve" / "scale.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_margin_is_stored_as_a_number_so_that_an_older_folder_goes_on(tiny_llama, sums):
-    flags = ["scale", *sum_flags(tiny_llama, sums), f"--data.val={sums}"]
-    margins = [ScaleCLI([*flags, *more], "validate").config.scale.margin for more in ([], ["--margin=0.1"])]
-    assert margins == [0.02, 0.1]
+def test_a_stored_margin_of_scale_or_baselines_becomes_the_margin(tiny_llama, sums, tmp_path):
+    for group in ("scale", "baselines"):
+        (stored := tmp_path / "old.yaml").write_text(f"margin: 0.02\n{group}: {{margin: 0.4}}")
+        groups = {"scale": ScaleSettings, "baselines": BaselineSettings}
+        assert (
+            ReasoningCLI(
+                [group, f"--config={stored}", *sum_flags(tiny_llama, sums)], "validate", groups
+            ).settings.margin
+            == 0.4
+        )
 
 
 @pytest.mark.slow
@@ -87,6 +95,7 @@ def test_a_suite_sets_the_protocol_and_leaves_the_model(tiny_llama, trained, mon
 
     monkeypatch.setattr(datamodule, "read_problems", lambda name, **_: ProblemSet(name, [Problem("1 + 1?", "2")]))
     cli = ReasoningCLI(["test", "--config", suite, f"--ckpt_path={trained / 'checkpoints' / 'last.ckpt'}"], "test")
-    assert len(cli.datamodule.eval_sets) == sets and set(cli.datamodule.eval_sets) <= set(BENCHMARKS)
+    checked_llm(cli.settings, "test")
+    assert len(cli.settings.data.eval_sets) == sets and set(cli.settings.data.eval_sets) <= set(BENCHMARKS)
     assert (cli.config.policy.name, cli.config.policy.lora_rank) == (str(tiny_llama), 16)
     assert (cli.config.eval.temperature, cli.config.eval.top_p, cli.config.budget.eval_tokens) == (0.6, top_p, 32768)

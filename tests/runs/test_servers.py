@@ -42,8 +42,7 @@ def test_a_faulty_chat_server_is_evaluated_with_no_local_file_and_the_key_is_kep
     assert KEY not in printed + "".join(path.read_text() for path in files)
 
 
-def test_an_evaluation_goes_on_when_its_server_is_back(flags, monkeypatch, capsys):
-    monkeypatch.setattr("lit_reason.data.datamodule._EVAL_ROLLOUTS_PER_RANK", 4)
+def test_an_evaluation_goes_on_when_its_server_is_back(flags, capsys):
     with FaultyServer(faults=[None] * 4 + ["drop"] * 999) as server:
         flags["sampler__urls"] = server.url
         error = error_of(capsys, "validate", **flags | {"sampler__patience": 0.05})

@@ -11,6 +11,7 @@ import yaml
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.shard_files import StoredTensor
 from tests.tiny import byte_tokenizer, lit_reason, read_metrics, save_tiny_model
@@ -51,6 +52,22 @@ def fit(config, output, *flags, **named):
     return Path(output)
 
 
+def stop_after(monkeypatch, count, error, kind=BuiltinSampler):
+    """The sampler raises once, when `count` streamed prompts have ended. Gives the list of all that end."""
+    ended, stream, raised = [], kind.stream, []
+
+    def stopping(*asked):
+        for each in stream(*asked):
+            ended.append(each)
+            yield each
+            if len(ended) == count and not raised:
+                raised.append(error)
+                raise error
+
+    monkeypatch.setattr(kind, "stream", stopping)
+    return ended
+
+
 def last(run, name="last"):
     return _in_memory(read_checkpoint(Path(run, "checkpoints", f"{name}.ckpt")))
 
@@ -81,7 +98,7 @@ def assert_same_outcome(run, expected_run):
 def start_process(work, *arguments):
     """Run a function in a fork of a server that has imported the trainer but not yet started torch's threads."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lit_reason.cli.trainer", "transformers.models.llama.modeling_llama", __name__])
+    context.set_forkserver_preload(["lit_reason.cli.commands", "transformers.models.llama.modeling_llama", __name__])
     process = context.Process(target=_in_folder, args=(Path.cwd(), work, *arguments), daemon=True)
     process.start()
     return process

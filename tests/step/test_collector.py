@@ -43,7 +43,8 @@ def bytewise(text):
 
 def graded(*replies, tokenizer=TOKENIZER, prompt=PROMPT, lenient=False):
     collector = collector_for(Scripted(replies), tokenizer)
-    return collector.collect([prompt], len(replies), lambda _: 999, SAMPLING, lenient)[0]
+    [(_, read)] = collector.replies([(0, prompt)], len(replies), lambda _: 999, SAMPLING, lenient, None, lambda _: None)
+    return next(collector.grade([read], drafts=True))
 
 
 def test_a_group_is_graded_and_only_a_stopped_tidy_reply_is_well_formed():

@@ -34,9 +34,10 @@ def forced(task, *replies, golds=("7",), tokenizer=None, window=9999, limit=99):
     stops, sampler = frozenset([tokenizer.eos_token_id]), InTurn(tokenizer, replies)
     collector = Collector(PromptEncoder(PromptFormat(), tokenizer, stops), sampler, make_task(task))
     prompt = Prompt(tuple(Problem("Sum?", gold) for gold in golds), 0)
-    (group,) = collector.collect(
-        [prompt], 1, lambda _: limit, Sampling(1, 1, stops), drafts=False, forcing=Forcing(window)
+    [(_, replies)] = collector.replies(
+        [(0, prompt)], 1, lambda _: limit, Sampling(1, 1, stops), False, Forcing(window), lambda _: None
     )
+    [group] = collector.grade([replies], drafts=False)
     assert not sampler.replies
     return group, sampler.asked
 

@@ -1,11 +1,12 @@
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
-from lit_reason.cli.resuming import FolderChoice
 from lit_reason.errors import UserError
+from lit_reason.runs.opening import FolderChoice
 from lit_reason.storage.files import replace_file
 from lit_reason.storage.run_folder import RunFolder
 
@@ -20,13 +21,17 @@ def run(tmp_path):
     run.release()
 
 
+def config_named(name):
+    return {"policy": {"name": name}, "data": {}, "ckpt_path": None}
+
+
 def choose(run, command="fit", last=False, config="same"):
-    folder, kept_step = FolderChoice(command, command == "fit", None, last, lambda _: config).choose(run.path, {})
+    folder, kept_step = FolderChoice(command, command == "fit", None, last, config_named(config)).choose(run.path)
     return folder.path.name, kept_step
 
 
 def leave(run, command, finished):
-    run.config.write_text("same")
+    run.config.write_text(json.dumps(config_named("same")))
     run.mark(command, finished)
 
 
@@ -105,7 +110,7 @@ def test_a_run_does_not_go_on_where_it_would_replace_its_own_input(run):
     shutil.copytree(EVALUATION, run.evaluation(0))
     data = {"train": [{"source": f"{run.evaluation(0)}/val.jsonl[:3]"}]}
     with pytest.raises(UserError, match=r"val\.jsonl is an input"):
-        FolderChoice("fit", True, None, True, lambda _: "other").choose(run.path, data)
+        FolderChoice("fit", True, None, True, config_named("other") | {"data": data}).choose(run.path)
 
 
 @pytest.mark.parametrize(("text", "message"), [('{"version": 2}', "upgrade lit-reason"), ('{"ver', "is damaged")])

@@ -1,0 +1,100 @@
+"""All that a method may use in one step."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lit_reason.callbacks.budget import CALIBRATION_GROUP_SIZE, BudgetEnforcer
+from lit_reason.callbacks.pass_ratio import PassRatioEMA
+from lit_reason.data.datamodule import ProblemDataModule
+from lit_reason.llm import LLM
+from lit_reason.records import Group, Prompt
+from lit_reason.rl.advantages import Advantage
+from lit_reason.rl.filters import GroupFilter
+from lit_reason.rl.losses import Loss
+from lit_reason.rl.revisers import Reviser
+from lit_reason.rl.rewards import Reward
+from lit_reason.sampling.sampler import Sampling
+from lit_reason.settings import OptimSettings, RolloutSettings
+from lit_reason.step.collector import Collector
+from lit_reason.step.lag import Lag
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """The groups of settings that shape a step."""
+
+    rollout: RolloutSettings = field(default_factory=RolloutSettings)
+    optim: OptimSettings = field(default_factory=OptimSettings)
+    budget: BudgetEnforcer = field(default_factory=BudgetEnforcer)
+    pass_ratio: PassRatioEMA = field(default_factory=PassRatioEMA)
+    reviser: Reviser = field(default_factory=Reviser)
+    filter: GroupFilter = field(default_factory=GroupFilter)
+    reward: Reward = field(default_factory=Reward)
+    advantage: Advantage = field(default_factory=Advantage)
+    loss: Loss = field(default_factory=Loss)
+
+
+@dataclass(frozen=True)
+class Step:
+    """Every rank has the same one, and all call each of its methods together."""
+
+    llm: LLM  # the policy; its `step` is the number of steps before this one
+    prompts: Sequence[Prompt]
+    data: ProblemDataModule
+    settings: Training
+    steps: int  # of the whole run
+    lag: Lag | None = None
+
+    @property
+    def collector(self) -> Collector:
+        data = self.data
+        per_epoch = sum(map(len, data.train_sets.values())) / (data.prompts_per_step * data.problems_per_prompt)
+        return replace(self.llm.collector(data.task, data.tasks, self.steps), steps_per_epoch=per_epoch)
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.llm.sampling(self.settings.rollout)
+
+    def serving(self) -> AbstractContextManager[Any]:
+        """`sample` is called inside this block, and the policy's own passes outside it."""
+        return self.lag.serving(self.llm.step) if self.lag else self.llm.serving()
+
+    def sample(self, prompts: Sequence[Prompt]) -> list[Group]:
+        """The policy's graded rollouts under the budget. A prompt that leaves no room for the budget is skipped."""
+        size, limit_for = self.settings.rollout.group_size, self.settings.budget.training_limit
+        drawn = self.collector.collect(prompts, size, limit_for, self.sampling, self.lag and self.lag.sample)
+        groups = [group for group in drawn if group]
+        if skipped := len(drawn) - len(groups):
+            log.warning(f"Skipped {skipped} of {len(drawn)} prompts that leave no room for the budget in the context.")
+        return groups
+
+    def sample_freely(self, count: int) -> list[Group]:
+        """Groups at the training temperature, under the evaluation limit rather than the budget."""
+        prompts = self.data.prompts(0, "calibration", count)
+        with self.llm.serving():
+            groups = self.collector.collect(prompts, CALIBRATION_GROUP_SIZE, self.llm.limit_for, self.sampling)
+        return [group for group in groups if group]
+
+    def calibrate(self) -> list[Group]:
+        """Before the first step, a budget that follows the starting policy measures it. Gives the groups."""
+        budget = self.settings.budget
+        if not budget.needs_calibration:
+            return []
+        if self.lag:
+            self.lag.pause()
+        groups = self.sample_freely(budget.calibration_prompts)
+        budget.calibrate(groups)
+        return groups
+
+    def sample_ahead(self, drawn: int) -> None:
+        """Under lag, start on the next step's prompts. This step drew `drawn`, and the next gets as many."""
+        if not self.lag or self.llm.step + 1 == self.steps:
+            return
+        rounds = [self.data.prompts(self.llm.step + 1, stream=n) for n in range(drawn // self.data.prompts_per_step)]
+        size, limit_for = self.settings.rollout.group_size, self.settings.budget.training_limit
+        self.lag.sample_ahead(self.llm.policy, self.llm.step, rounds, size, limit_for, self.sampling)

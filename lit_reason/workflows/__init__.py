@@ -1,0 +1,1 @@
+"""The work of each command, as plain functions of a `Config`."""
