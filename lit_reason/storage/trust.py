@@ -14,6 +14,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -116,13 +117,16 @@ def _receipt(config: Mapping[str, Any]) -> Path | None:
 
 
 def _place_of(name: str) -> list[str]:
-    """The files of the module or the program that a name would stand for. Nothing is imported."""
-    places = []
-    with suppress(ImportError, ValueError):
-        if dotted := re.fullmatch(r"([^\W\d]\w*)[.:][\w.:]+", name):
-            spec = importlib.util.find_spec(dotted[1])
-            places += [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-        places.append(shutil.which(name))
+    """The files of the modules or the program that a name would stand for. Nothing is imported."""
+    places = [shutil.which(name)]
+    if re.fullmatch(r"\w+([.:]\w+)+", name):
+        top, *inner = re.split("[.:]", name)
+        with suppress(ImportError, ValueError):
+            spec = importlib.util.find_spec(top)
+            while spec:
+                places.append(spec.origin)
+                folders = list(spec.submodule_search_locations or ())
+                spec = PathFinder.find_spec(inner.pop(0), folders) if inner else None
     return [os.path.realpath(place) for place in places if place]
 
 

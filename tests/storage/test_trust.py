@@ -65,13 +65,14 @@ def test_a_reward_function_does_not_count_where_nothing_is_scored():
 
 
 def test_a_receipt_holds_for_the_same_config_and_the_same_code(tmp_path, monkeypatch):
-    config = {"task": {"name": "receipt_rewards.score"}, "policy": {"name": "mine"}}
+    config = {"task": {"name": "receipt_code.inner.rewards.score"}, "policy": {"name": "mine"}}
     for name in ("mine", "theirs"):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "receipt_rewards.py").write_text("raise SystemExit")
+        (tmp_path / name / "receipt_code/inner").mkdir(parents=True)
+        (tmp_path / name / "receipt_code/inner/rewards.py").write_text("raise SystemExit")
     monkeypatch.syspath_prepend(tmp_path / "mine")
     assert not is_own(config)
     remember(config)
+    monkeypatch.syspath_prepend(tmp_path / "mine")  # the same code, by a longer path
     check(config)
     assert not is_own(config | {"policy": {"name": "theirs"}})
     monkeypatch.syspath_prepend(tmp_path / "theirs")
