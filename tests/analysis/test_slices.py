@@ -125,7 +125,7 @@ def test_the_verdict_says_what_it_could_not_tell(sides):
 
 def test_a_class_of_five_that_is_wholly_lost_keeps_a_saving_from_being_shown(sides):
     rare = np.arange(400) % 80 == 0
-    result = compare(*sides(*trade(rare), gold=["fraud" if own else f"class {n % 21}" for n, own in enumerate(rare)]))
+    result = compare(*sides(*trade(rare), gold=["fraud" if own else f"class {n % 19}" for n, own in enumerate(rare)]))
     assert result.verdict.reasons[0].startswith("Inconclusive: accuracy seems to have fallen on gold = fraud")
 
 
