@@ -9,9 +9,9 @@ import pytest
 import torch
 import yaml
 
+from lit_reason.evaluation import evaluator
 from lit_reason.model.scorer import Scorer
 from lit_reason.sampling.builtin import BuiltinSampler
-from lit_reason.step import evaluator
 from lit_reason.step.learner import Learner
 from lit_reason.step.optimizer import Updater
 from lit_reason.storage.checkpoint_file import read_checkpoint

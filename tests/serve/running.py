@@ -13,12 +13,12 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from lit_reason import Predictor
-from lit_reason.cli import serving
 from lit_reason.sampling.server import ServerSampler
 from lit_reason.serve.app import make_app
 from lit_reason.serve.backend import Backend
 from lit_reason.serve.gateway import Gateway
 from lit_reason.serve.listening import TimedConnection, listen, url_of
+from lit_reason.workflows import serve as serving
 from tests.tiny import lit_reason
 
 FOR_EVER = 60  # a hold, in seconds, that only a full pack ends
