@@ -228,7 +228,7 @@ def _slice_record(part: Slice) -> dict[str, Any]:
 
 
 def comparison_text(comparison: Comparison, prices: Prices | None, listed: int, public: bool = False) -> str:
-    """A `public` text quotes no question, and names a slice only if it is harmed."""
+    """A `public` text quotes no question, and names no slice but a set."""
     sides = {"base": comparison.base, "tuned": comparison.tuned}
     heading = [f"{side:<7}{one_line(f'{describe_model(e.settings)} ({e.folder})')}" for side, e in sides.items()]
     blocks = ["\n".join([*heading, describe_pairs(comparison)]), *map(table, comparison_tables(comparison, prices))]
@@ -246,12 +246,19 @@ def verdict_text(verdict: Verdict, public: bool = False) -> str:
     """The slices that did worst, what the verdict leaves open, and its reasons."""
     listed = worst_first(verdict.slices)[:_SLICES_LISTED]
     blocks = [table(slices_table(listed))] if listed and not public else []
-    reasons = list(map(one_line, verdict.reasons))
+    reasons = [one_line(_without_names(each, verdict.slices) if public else each) for each in verdict.reasons]
     if verdict.slices and verdict.slices[0].harmed and not public:
         first = verdict.slices[0]
         reasons += [f"Problems that got worse there ({one_line(first.name)}):"]
         reasons += [f"  {one_line(question, 110)}" for question in first.examples]
     return "\n\n".join([*blocks, "\n".join(map(one_line, describe_scope(verdict, public))), "\n".join(reasons)])
+
+
+def _without_names(reason: str, slices: Sequence[Slice]) -> str:
+    """A slice's name may quote a cell, a gold or a word of the user's data. One name may hold another."""
+    for name in sorted((each.name for each in slices if each.kind != "set"), key=len, reverse=True):
+        reason = reason.replace(name, "[name withheld]")
+    return reason
 
 
 def worst_first(slices: Sequence[Slice]) -> list[Slice]:

@@ -3,6 +3,8 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from lit_reason.analysis import comparison
@@ -10,10 +12,17 @@ from lit_reason.analysis.comparison import Comparison
 from lit_reason.analysis.frontier import shared_points
 from lit_reason.analysis.ranking import Ranking, rank
 from lit_reason.analysis.runs import holds_baselines, read_baselines, short_names, unfinished_baselines
+from lit_reason.analysis.standing import standing_against
 from lit_reason.analysis.verdict import DEFAULT_MARGIN, check_margin
 from lit_reason.analysis.wording import column_names
 from lit_reason.errors import UserError, require
-from lit_reason.storage.evaluation import Evaluation, read_evaluation, read_first_and_last, skipped_note
+from lit_reason.storage.evaluation import (
+    Evaluation,
+    evaluation_folders,
+    read_evaluation,
+    read_first_and_last,
+    skipped_note,
+)
 
 _COMPRESS_FILE = "compress.json"
 # Where `compress` stores its evaluations of both models: on the test set, on --data.test and on general instructions.
@@ -41,9 +50,9 @@ def rank_folders(paths: Sequence[str | os.PathLike[str]], margin: float | None, 
     check_margin(margin or 0)
     folders = [Path(path).expanduser() for path in paths]
     if is_one_compress(folders):
-        result = compare_compressed(folders[0], margin, columns)
-        points = shared_points({"base": result.base}, {"trained": result.tuned})
-        return Ranking(points, points[0], result)
+        ranking = rank_compressed(folders[0], margin, columns)
+        ranking.comparison.notes.extend(training_notes(folders[0], ranking.comparison))
+        return ranking
     baselines = [each for each in folders if holds_baselines(each)]
     others = [each for each in folders if each not in baselines]
     require(len(baselines) <= 1, "two folders of `baselines` were given: give the one of the starting model")
@@ -97,6 +106,23 @@ def compare_compressed(folder: Path, margin: float | None = None, columns: Seque
     begun = [name for name in OTHER_SETS if (folder / name / "base").is_dir()]
     (base, trained), *others = (both_models(folder / name) for name in (TEST_SET, *begun))
     return comparison.compare(base, trained, margin, columns=columns, others=others)
+
+
+def rank_compressed(folder: Path, margin: float | None, columns: Sequence[str]) -> Ranking:
+    """Its points are the starting model, the free alternative that was put on the test set if any, and the result."""
+    result = compare_compressed(folder, margin, columns)
+    rivals = [each for each in evaluation_folders(folder / TEST_SET, ["*"]) if each.name not in ("base", "trained")]
+    untrained = {"base": result.base} | {each.name: read_evaluation(each) for each in rivals[:1]}
+    points = shared_points(untrained, {"trained": result.tuned})
+    return Ranking(points, points[0], replace(result, standing=standing_against(*points[1:]) if rivals else None))
+
+
+def training_notes(folder: Path, result: Comparison) -> list[str]:
+    """What only the stored verdict says: how training ended, and what was judged."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        stored = json.loads((folder / "verdict.json").read_bytes())["notes"]
+        return [note for note in stored if note not in result.notes]
+    return []
 
 
 def both_models(part: Path) -> tuple[Evaluation, Evaluation]:

@@ -1,7 +1,7 @@
 """Two evaluations side by side, problem by problem."""
 
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,10 +33,22 @@ class Pairs:
 
     @property
     def worst_accuracy_change(self) -> np.ndarray:
-        """As if each sample that only one side left unscored had gone the base's way; nan if neither has a score."""
-        base, tuned = (np.nan_to_num(side.accuracy) * side.scored for side in (self.base, self.tuned))
+        return self.worst_case().accuracy_change  # nan where neither side has a scored sample
+
+    @property
+    def is_unevenly_scored(self) -> bool:
+        return bool((self.base.scored != self.tuned.scored).any())
+
+    def worst_case(self) -> "Pairs":
+        """As if each sample that only one side left unscored had gone the base's way."""
         scored = np.maximum(self.base.scored, self.tuned.scored)
-        return (tuned - base - (scored - self.base.scored)) / np.where(scored, scored, np.nan)
+        base, tuned = (np.nan_to_num(side.accuracy) * side.scored for side in (self.base, self.tuned))
+        base += scored - self.base.scored
+        divisor = np.where(scored, scored, np.nan)
+        return Pairs(
+            replace(self.base, scored=scored, accuracy=base / divisor),
+            replace(self.tuned, scored=scored, accuracy=tuned / divisor),
+        )
 
     def by_set(self) -> dict[str, "Pairs"]:
         return {name: self[self.base.set_name == name] for name in dict.fromkeys(self.base.set_name)}
@@ -91,4 +103,7 @@ def pair(base: Scores, tuned: Scores) -> Pairs:
 
 def _keys(scores: Scores, with_set: bool, with_context: bool) -> list[tuple[str, ...]]:
     rows = zip(scores.set_name, scores.rows[:, 0], strict=True)
-    return [(name * with_set, r.context * with_context, r.gold.strip(), *r.question.split()) for name, r in rows]
+    return [
+        (name if with_set else "", row.context if with_context else "", row.gold.strip(), *row.question.split())
+        for name, row in rows
+    ]

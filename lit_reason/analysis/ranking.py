@@ -29,7 +29,7 @@ def rank(
 ) -> Ranking:
     """One verdict. Of several tuned models, one is chosen on half of the problems and judged on the rest."""
     name = next((name for name, each in free.items() if each.folder.resolve() == base[1].folder.resolve()), None)
-    name = name or base[0] + " (given)" * (base[0] in free)
+    name = name or (f"{base[0]} (given)" if base[0] in free else base[0])
     untrained = {name: base[1], **free}
     found = shared_points(untrained, tuned)
     start, candidates, half = found[0], found[len(untrained) :], set[str]()

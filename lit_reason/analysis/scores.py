@@ -137,7 +137,9 @@ def levels(values: np.ndarray, parts: int = 5, most: int = 10) -> dict[str, np.n
     for low, high in pairwise([-math.inf, *edges]):
         own = (low < values) & (values <= high)
         lowest = values[own].min()
-        found[f"{high:g}" if lowest == high else f"{lowest:g} to {high:g}"] = own
+        # A date such as 20240131 keeps all its digits, or two levels would have one name.
+        ends = (f"{end:.0f}" if abs(end) >= 1e5 else f"{end:g}" for end in (lowest, high))
+        found[" to ".join(dict.fromkeys(ends))] = own
     return found | ({} if known.all() else {"unknown": ~known})
 
 

@@ -1,7 +1,7 @@
 """Parts of the problems, each tested for a loss that the pooled accuracy would hide."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,8 +27,9 @@ _FEWEST_WITH_WORD = 10  # fewer could not show a loss among so many words
 _MOST_VALUES = 100  # of a column
 _MOST_NUMBERS = 20  # more distinct numbers are a measurement, and no categories
 _FEWEST_PER_VALUE = 3  # problems, on average
+_COLLAPSE = 0.9  # the share of its right answers that luck rarely takes from a slice
 _EXAMPLES = 3
-Members = Iterator[tuple[str, np.ndarray]]  # names, each with the indices of its problems
+Members = Iterable[tuple[str, np.ndarray]]  # names, each with the indices of its problems
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,13 @@ class Slice:
         return "held" if lowest > -self.margin else "unresolved"
 
     @property
+    def seems_lost(self) -> bool:
+        """A whole set or a collapse needs less evidence to stop a saving than to be called harmed."""
+        lost = -self.pairs.accuracy_change.sum()
+        has_collapsed = lost >= _COLLAPSE * max(self.pairs.base.accuracy.sum(), MIN_PROMPTS)
+        return self.harmed or ((self.kind == "set" or has_collapsed) and self.accuracy_change.high < -self.margin)
+
+    @property
     def examples(self) -> list[str]:
         """The questions that lost most."""
         change = self.pairs.accuracy_change
@@ -69,19 +77,20 @@ class Slice:
 
 def find_slices(pairs: Pairs, margin: float, named: Collection[str] = (), others: Sequence[Pairs] = ()) -> list[Slice]:
     """The harmed ones come first. `named` are columns, and `others` are test sets that are not among `pairs`."""
-    named = {*named, *pairs.base.evaluation.checks.slices, *pairs.tuned.evaluation.checks.slices}
-    stored = {name for own in _columns(pairs) for name in own}
-    for name in sorted(named - stored):
+    stored_names = {*pairs.base.evaluation.checks.slices, *pairs.tuned.evaluation.checks.slices}
+    held = {name for own in _columns(pairs) for name in own}
+    for name in named:
         require(
-            name in (*pairs.base.evaluation.checks.slices, *pairs.tuned.evaluation.checks.slices),
-            f"the evaluations hold no column {name!r} (they hold: {one_line(', '.join(sorted(stored)), 200) or 'none'}"
+            name in held | stored_names,
+            f"the evaluations hold no column {name!r} (they hold: {one_line(', '.join(sorted(held)), 200) or 'none'}"
             "): correct --slices, or evaluate again with it",
         )
+    named = {*named, *stored_names}
     pairs = _scored(pairs)
     found = _slices(pairs, margin, "set", _sets(pairs))
     if len(pairs):
         shapes = list(_by_shape(pairs))
-        found += _slices(pairs, margin, "fixed", iter([*_by_gold(pairs), *_by_column(pairs, named), *shapes]))
+        found += _slices(pairs, margin, "fixed", [*_by_gold(pairs), *_by_column(pairs, named), *shapes])
         found += _by_text(pairs, margin, [members for _, members in shapes])
     # One set of problems is one test, whatever names it has.
     distinct: dict[bytes, Slice] = {}
@@ -147,7 +156,8 @@ def _by_gold(pairs: Pairs) -> Members:
     for name, members in sets.items():
         where = f" in {name}" if len(sets) > 1 else ""
         golds = [row.gold.strip() or None for row in pairs.base.rows[members, 0]]
-        for gold, own in _categories(golds, _MOST_NUMBERS if sums else _MOST_VALUES):
+        are_labels = not sums and _as_numbers(golds) is None
+        for gold, own in _categories(golds, _MOST_NUMBERS if sums else _MOST_VALUES, are_labels):
             yield f"gold = {gold}{where}", members[own]
         for level, own in levels(pairs.base.difficulty[members]).items():
             yield f"difficulty {level}{where}", members[own]
@@ -176,12 +186,13 @@ def _as_numbers(cells: Sequence[str | float | None]) -> np.ndarray | None:
     return None
 
 
-def _categories(cells: Sequence[str | float | None], most: int, named: bool = False) -> Members:
-    """Each value's problems, if there are few values. Of a column that the user named, the commonest values'."""
+def _categories(cells: Sequence[str | float | None], most: int, wanted: bool) -> Members:
+    """Each value's problems, if there are few values. Of many `wanted` values, those with enough problems to test."""
     texts = np.array([f"{cell:.12g}" if isinstance(cell, float) else cell for cell in cells], dtype=object)
     counts = Counter(text for text in texts if text is not None)
-    if named or len(counts) <= min(most, counts.total() / _FEWEST_PER_VALUE):
-        for value, _ in counts.most_common(_MOST_VALUES):
+    are_few = len(counts) <= min(most, counts.total() / _FEWEST_PER_VALUE)
+    for value, count in counts.most_common():
+        if are_few or (wanted and count >= MIN_PROMPTS):
             yield one_line(value, 60), np.flatnonzero(texts == value)
 
 
@@ -213,11 +224,16 @@ def _by_text(pairs: Pairs, margin: float, shapes: list[np.ndarray]) -> list[Slic
 
 
 def _by_base(pairs: Pairs, margin: float) -> list[Slice]:
-    """Half of the base's samples sort the problems and the rest are compared, or luck would look like a loss."""
+    """Half of the base's samples sort the problems and the rest are compared, or luck would look like a loss.
+
+    The tuned side's samples of the same numbers are left out too, as they have the same seeds and so share that luck.
+    """
     if not (len(pairs) and has_other_samples(pairs)):
         return []
-    sorting, rest = np.split(pairs.base.rows, [pairs.base.samples // 2], axis=1)
-    compared = Pairs(pairs.base.with_rows(rest), pairs.tuned)
+    kept = (pairs.base.samples + 1) // 2
+    sorting = pairs.base.rows[:, kept:]
+    sides = (pairs.base, pairs.tuned)
+    compared = Pairs(*(side.with_rows(np.delete(side.rows, slice(kept, pairs.base.samples), 1)) for side in sides))
     known = ~np.isnan(compared.accuracy_change)
     solved = by_problem(sorting[known], lambda row: row.correct, scored=True)
     tokens = by_problem(sorting[known], lambda row: row.segment_tokens).round()

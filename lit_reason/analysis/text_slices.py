@@ -15,7 +15,6 @@ _WORD = re.compile(r"[^\W\d_\u2e80-\U0003ffff]+|\S")
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _LONGEST_TEXT = 4000  # characters that are read of a question, and of the end of its context
 _RAREST_TERM = 3  # questions
-_MOST_TERMS = 3000
 _MOST_PREDICTORS = 1000
 _COMPONENTS = 200
 _FOLDS = 20
@@ -37,7 +36,7 @@ def questions_by_term(rows: Sequence[EvalSample]) -> dict[str, np.ndarray]:
             found[term].append(index)
     useful = [term for term, own in found.items() if _RAREST_TERM <= len(own) <= len(rows) - _RAREST_TERM]
     useful.sort(key=lambda term: (-len(found[term]), term))
-    return {term: np.array(found[term]) for term in useful[:_MOST_TERMS]}
+    return {term: np.array(found[term]) for term in useful}
 
 
 def predicted_ranks(

@@ -18,8 +18,8 @@ from lit_reason.errors import require
 DEFAULT_MARGIN = 0.02
 _NEAR_CHANCE = 0.05  # of the way from guessing to being always right
 MOST_LEFT_OUT = 0.2  # of the problems: with more, a verdict on the rest would not speak for the data
-_COLLAPSE = 0.9  # a loss that luck rarely gives, even in a slice too small to be called harmed
 _SUPPOSED_SAVING = 0.1  # what to plan for when the set measured none, but cannot rule this out
+_SCORE_THEM = "To settle it, have the task score those samples too."
 
 
 class Outcome(Enum):
@@ -58,13 +58,15 @@ def judge(pairs: Pairs, margin: float, columns: Collection[str] = (), others: Se
     coverage = left_out.pop("", 0) / len(pairs)
     evaluations = [side.evaluation for each in (pairs, *others) for side in (each.base, each.tuned)]
     doubts = list(dict.fromkeys(doubt for each in evaluations for doubt in each.doubts))
-    # A test set on which both sides guess has not held: it has said nothing.
     test_sets = {name: part[part.faults() == ""] for each in others for name, part in each.by_set().items()}
     idle = [name for name, part in test_sets.items() if _says_nothing(part)]
     slices = find_slices(kept, margin, columns, [part for name, part in test_sets.items() if name not in idle])
     verdict = replace(verdict, coverage=coverage, slices=slices, not_checked=list(_not_checked(pairs, idle)))
 
     verdict = _unless_hidden(verdict, doubts, margin)
+    if verdict.outcome is Outcome.SHOWN and any(each.is_unevenly_scored for each in (kept, *test_sets.values())):
+        worst = find_slices(kept.worst_case(), margin, columns, [each.worst_case() for each in test_sets.values()])
+        verdict = _unless_unscored(verdict, worst)
     reasons = [*verdict.reasons, *doubts]
     if left_out:
         counts = ", and ".join(f"{count:,} that {why}" for why, count in left_out.items())
@@ -83,12 +85,19 @@ def _unless_hidden(verdict: Verdict, doubts: list[str], margin: float) -> Verdic
     if verdict.coverage < 1 - MOST_LEFT_OUT and not math.isnan(verdict.accuracy_change.value):
         cure = "To settle it, correct --task or the golds of the others, or remove them."
         return overruled(verdict, f"the task can score only {_share_down(verdict.coverage)} of the problems", cure)
-    for each in verdict.slices if verdict.outcome is Outcome.SHOWN else ():
-        has_collapsed = each.accuracy_change.value <= -_COLLAPSE and len(each.members) >= MIN_PROMPTS
-        if (each.kind == "set" or has_collapsed) and each.accuracy_change.high < -margin:
-            finding = f"accuracy seems to have fallen on {each.name}: {points(each.accuracy_change)}"
-            return overruled(verdict, finding, "To settle it, add more such problems.")
+    if verdict.outcome is Outcome.SHOWN and (lost := next((each for each in verdict.slices if each.seems_lost), None)):
+        finding = f"accuracy seems to have fallen on {lost.name}: {points(lost.accuracy_change)}"
+        return overruled(verdict, finding, "To settle it, add more such problems.")
     return verdict
+
+
+def _unless_unscored(verdict: Verdict, worst_case: list[Slice]) -> Verdict:
+    """A gain elsewhere must not pay for a slice whose replies got no score."""
+    if not (lost := next((each for each in worst_case if each.seems_lost), None)):
+        return verdict
+    lost = replace(lost, name=f"{lost.name}, in the worst case", harmed=False)
+    finding = f"samples that only one side left unscored may hide a loss on {lost.name}"
+    return overruled(replace(verdict, slices=[*verdict.slices, lost]), finding, _SCORE_THEM)
 
 
 def covered(pairs: Pairs) -> Pairs:
@@ -102,7 +111,10 @@ def _share_down(share: float) -> str:
 
 
 def _says_nothing(pairs: Pairs) -> bool:
-    return np.isnan(pairs.accuracy_change).all() or (is_guessing(pairs.base) and is_guessing(pairs.tuned))
+    """A test set on which both sides guess has not held. But a fall from chance to below it is still a loss."""
+    if np.isnan(pairs.accuracy_change).all():
+        return True
+    return is_guessing(pairs.base) and is_guessing(pairs.tuned) and pairs.changes()[0].high >= 0
 
 
 def _with_harm(verdict: Verdict, harmed: list[Slice], margin: float) -> Verdict:
@@ -163,9 +175,9 @@ def judge_pooled(pairs: Pairs, margin: float) -> Verdict:
         finding = f"{spent} accuracy is {held}"
         if saves:
             return verdict(Outcome.SHOWN, finding)
-    elif (evidence.base.scored != evidence.tuned.scored).any():
+    elif evidence.is_unevenly_scored:
         finding = f"{spent} samples that only one side left unscored may hide a loss of {-100 * lowest:.1f} points"
-        return verdict(Outcome.INCONCLUSIVE, finding, "To settle it, have the task score those samples too.")
+        return verdict(Outcome.INCONCLUSIVE, finding, _SCORE_THEM)
     else:
         unseen = accuracy.low > -margin  # the interval alone would have passed
         loss = -100 * (lowest if unseen else accuracy.low)

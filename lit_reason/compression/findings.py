@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +16,17 @@ from lit_reason.analysis.comparison import (
     describe_pairs,
     verdict_text,
 )
-from lit_reason.analysis.folders import TEST_SET, both_models, compare_compressed
+from lit_reason.analysis.folders import both_models, rank_compressed, training_notes
 from lit_reason.analysis.frontier import Point, points_table, shared_points
 from lit_reason.analysis.report import Sections, write_report
 from lit_reason.analysis.runs import Run, read_baselines, read_metrics
 from lit_reason.analysis.scores import score
-from lit_reason.analysis.standing import DOES_AS_WELL, standing_against
+from lit_reason.analysis.standing import DOES_AS_WELL
 from lit_reason.analysis.verdict import MOST_LEFT_OUT, Outcome
 from lit_reason.analysis.wording import Table, token_words
 from lit_reason.compression.rival import against_rival, why_no_rival
 from lit_reason.errors import UserError, require
-from lit_reason.storage.evaluation import Evaluation, evaluation_folders, read_evaluation
+from lit_reason.storage.evaluation import Evaluation, evaluation_folders
 from lit_reason.terminal import one_line, table
 
 _START, _TRAINED = "starting model", "trained model"
@@ -73,7 +72,7 @@ class Findings:
     def record(self) -> dict[str, Any]:
         record = json.loads(comparison_json(self.result, None, self.points))
         record["reasons"].append(self.free)
-        second = json.loads(comparison_json(self.second)) if self.second else {}
+        second = self.second.as_dict() if self.second else {}
         # Only its figures, with no verdict that a script could take for the run's.
         kept = ("notes", "distinct_problems", "problems", "accuracy_change", "token_ratio", "truncated_change")
         test = {key: second[key] for key in (*kept, "base", "tuned", "sets")} if second else None
@@ -111,29 +110,21 @@ def read_findings(
     folder: Path, margin: float | None, columns: Sequence[str] = (), training: list[str] | None = None
 ) -> Findings:
     """Without `training`, those notes are taken from the stored verdict."""
-    result = compare_compressed(folder, margin, columns)
-    if training is None:
-        training = []
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            stored = json.loads((folder / "verdict.json").read_bytes())["notes"]
-            training = [note for note in stored if note not in result.notes]
+    ranking = rank_compressed(folder, margin, columns)
+    result = ranking.comparison
+    training = training_notes(folder, result) if training is None else training
     result.notes.extend(training)
     free = read_baselines(folder / "free")
     tried = shared_points(free, {})
-    rivals = [name for name in free if name != "base" and (folder / TEST_SET / name).is_dir()][:1]
-    untrained = {"base": result.base} | {name: read_evaluation(folder / TEST_SET / name) for name in rivals}
-    points = shared_points(untrained, {"trained": result.tuned})
-    if rivals:
-        base, rival, trained = points
-        result = replace(result, standing=standing_against(rival, trained))
+    standing = why_no_rival(*tried)
+    if result.standing:
+        base, rival, trained = ranking.points
         standing = against_rival(base, rival, trained, result.margin)
-    else:
-        standing = why_no_rival(*tried)
     # A missing alternative flatters training.
     if begun := [each.name for each in evaluation_folders(folder / "free", ["baselines/*"]) if each.name not in free]:
         standing += f" Too costly to measure (see --baselines.allowance): {', '.join(begun)}."
     second = compare(*both_models(folder / "test"), result.margin) if (folder / "test" / "base").is_dir() else None
-    return Findings(folder, result, points, tried, standing, second, training)
+    return Findings(folder, result, ranking.points, tried, standing, second, training)
 
 
 def _tables(result: Comparison) -> list[Table]:

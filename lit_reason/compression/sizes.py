@@ -33,7 +33,8 @@ class Size:
         return Size(problems, max(min(self.samples, replies // problems), 1))
 
     def __str__(self) -> str:
-        return counted(self.problems, "problem") + f" x {self.samples} samples" * (self.samples > 1)
+        problems = counted(self.problems, "problem")
+        return f"{problems} x {self.samples} samples" if self.samples > 1 else problems
 
 
 def problems_needed(margin: float, samples: int = 1) -> int:

@@ -29,7 +29,7 @@ def model_card(trained: Trained, fidelity: Fidelity, adapter: bool, dtype: str) 
         f"---\n{yaml.safe_dump(header | {'tags': ['lit-reason']})}---",
         "# A reasoning model trained with lit-reason",
         f"{kind} in {dtype}, after {counted(trained.step, 'step')} of reinforcement learning."
-        + f" It was trained on a base in 4 bits. {quantised}" * trained.settings.nf4,
+        + (f" It was trained on a base in 4 bits. {quantised}" if trained.settings.nf4 else ""),
         "## Results",
         *_results(trained),
         "## Prompt",
@@ -54,7 +54,10 @@ def _results(trained: Trained) -> list[str]:
     is_compressed = run.name == "fit" and holds_compress(run.parent)
     if is_compressed and (judged := _judged(run.parent, trained.step)):
         where = "The verdict of `compress`, on problems that had no part in training or in choosing this step"
-        return [f"{where}: {describe_protocol(judged.tuned.settings)}.", _comparison_block(judged)]
+        parts = [f"{where}: {describe_protocol(judged.tuned.settings)}."]
+        if judged.tuned.settings.made_by.get("weights") == judged.base.settings.made_by.get("weights"):
+            parts.append("It judged the checkpoint and not an export, so evaluate these files where you serve them.")
+        return [*parts, _comparison_block(judged)]
     if after is None:
         return ["No evaluation of this step was found, so nothing is claimed for its accuracy or its tokens."]
     parts = [f"The run's own validation of the trained policy: {describe_protocol(after.settings)}."]

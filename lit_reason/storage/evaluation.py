@@ -122,10 +122,6 @@ class EvaluationWriter:
             with replacing(_rows_path(folder, name)) as file:
                 append_records(file, whole)
 
-    def done(self, set_name: str) -> set[int]:
-        """The prompts that are saved with all their samples."""
-        return {row.prompt for row in self.whole_prompts(set_name)}
-
     def add(self, set_name: str, samples: Iterable[EvalSample]) -> None:
         """Append and flush. If a problem and sample is repeated, as by a rank's filler, readers take the first."""
         with _rows_path(self.folder, set_name).open("ab") as file:
@@ -146,6 +142,7 @@ class EvaluationWriter:
         replace_file(self.folder / CHECKS_FILE, json.dumps({"version": FORMAT_VERSION, **vars(checks)}, default=vars))
 
     def whole_prompts(self, set_name: str) -> list[EvalSample]:
+        """The rows of the prompts that are saved with all their samples."""
         rows = sorted(_read_rows(_rows_path(self.folder, set_name)), key=attrgetter("prompt", "sample", "position"))
         counts = Counter(row.prompt for row in rows)
         return [row for row in rows if counts[row.prompt] == row.prompt_size * self.settings.samples]

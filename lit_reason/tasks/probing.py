@@ -65,18 +65,15 @@ class Probe:
         if failing := self._failing_golds(first):
             failing += self._without_passing_gold([index for index in rest if index not in self._right])
         found.faults |= dict.fromkeys(failing, "cannot pass")
-        try:
-            fooled, always = self._accepting_wrong_replies(first)
-            if len(fooled) > len(first) / 2:
-                found.doubt = (
-                    f"The task {self.task.name} cannot tell right from wrong: it passed another problem's reply, or an "
-                    f"empty one, on {len(fooled)} of the {len(first)} problems tried. Make its scoring stricter."
-                )
-            elif always := always - self._failed:
-                always |= self._accepting_wrong_replies([index for index in rest if index not in self._failed])[1]
-                found.faults |= dict.fromkeys(always, "cannot fail")
-        except UserError as error:
-            found.doubt = f"The task could not be tried on wrong replies, because {error}."
+        fooled, always = self._accepting_wrong_replies(first)
+        if len(fooled) > len(first) / 2:
+            found.doubt = (
+                f"The task {self.task.name} cannot tell right from wrong: it passed another problem's reply, or an "
+                f"empty one, on {len(fooled)} of the {len(first)} problems tried. Make its scoring stricter."
+            )
+        elif always := always - self._failed:
+            always |= self._accepting_wrong_replies([index for index in rest if index not in self._failed])[1]
+            found.faults |= dict.fromkeys(always, "cannot fail")
         return found
 
     def _failing_golds(self, indices: list[int]) -> list[int]:
@@ -91,7 +88,7 @@ class Probe:
         waiting = [index for index in indices if self.problems[index].gold]
         for form in ("{}", "\\boxed{{{}}}"):
             golds = {index: self._read(form.format(self.problems[index].gold), index) for index in waiting}
-            with suppress(UserError):  # a function may expect a format that the gold does not have
+            with suppress(UserError):  # a function may give no number for a text in another format
                 passed = self._passing({index: gold for index, gold in golds.items() if gold.answer is not None})
                 waiting = [index for index in waiting if index not in passed]
         return waiting
@@ -99,7 +96,7 @@ class Probe:
     def _accepting_wrong_replies(self, indices: list[int]) -> tuple[set[int], set[int]]:
         """The problems that passed a reply which is surely wrong, and those that passed whatever was tried."""
         empty = set()
-        with suppress(UserError):  # a function that raises on an empty reply does not pass it
+        with suppress(UserError):  # a function may give no number for an empty reply
             empty = self._passing(dict.fromkeys(indices, _Reply("", "")))
         fooled, waiting = set(empty), set(indices) - empty
         tried: dict[int, list[EvalSample]] = defaultdict(list)
@@ -122,9 +119,11 @@ class Probe:
         """A reply that was right for a problem with another gold. After the first, one that has failed before."""
         gold = self.problems[index].gold.strip().casefold()
         own = {gold, *map(self._meaning, self._right.get(index, ()))}
+        # Where golds are the texts of options, replies to two problems can pick the same letter.
+        known = {row.answer for row in (*self._right.get(index, ()), *tried)}
         start = index % max(len(self._others), 1)
         in_turn = [*(self._refused if tried else ()), *self._others[start:], *self._others[:start]]
-        return next((row for row in in_turn if self._meaning(row) not in own and row not in tried), None)
+        return next((row for row in in_turn if self._meaning(row) not in own and row.answer not in known), None)
 
     @staticmethod
     def _meaning(row: EvalSample) -> str:
@@ -140,5 +139,11 @@ class Probe:
             Completion(self.problems[index], reply.text, reply.answer, [0] * len(reply.text.split()), *run)
             for index, reply in replies.items()
         ]
-        correct = self.task.grade(completions)[1] if completions else []
+        try:
+            correct = self.task.grade(completions)[1] if completions else []
+        except UserError as error:
+            if not error.__cause__:  # such as a judge that is down: the evaluation stays unfinished
+                raise
+            # The user's code has raised. It does not pass that reply, but it may pass the others.
+            correct = [len(replies) > 1 and bool(self._passing({index: replies[index]})) for index in replies]
         return {index for index, right in zip(replies, correct, strict=True) if right}

@@ -7,6 +7,10 @@ from lit_reason.errors import UserError
 from lit_reason.storage.evaluation import EvaluationWriter, discard_if_outdated, read_evaluation
 
 
+def saved(writer):
+    return {row.prompt for row in writer.whole_prompts("sums")}
+
+
 def test_rows_come_back_as_written(store, rows):
     written = rows([[1, 0], [0, 0], [1, 1]], response="line\u2028break\r\n\ud800 \x00 é", difficulty=[1.5, None, 3])
     evaluation = read_evaluation(store("e", {"org/set": written, "../up": written}))
@@ -23,10 +27,10 @@ def test_an_interruption_at_any_byte_loses_only_the_unfinished_prompt(store, row
     for cut in sorted({0, *(end + step for end in ends for step in (-40, -1, 0, 1))}):
         path.write_bytes(content[:cut])
         writer = EvaluationWriter(folder, whole.settings)
-        done = writer.done("sums")
+        done = saved(writer)
         assert done == {prompt for prompt, last_row in enumerate([3, 7, 9]) if cut >= ends[last_row]}
         writer.add("sums", [row for row in written if row.prompt not in done])
-        assert writer.done("sums") == {0, 1, 2}
+        assert saved(writer) == {0, 1, 2}
         assert path.read_bytes() == content
 
 
@@ -34,9 +38,9 @@ def test_a_prompt_is_done_only_with_all_its_samples(tmp_path, rows, settings):
     written = rows([[1, 0], [1, 1]], problems_per_prompt=2)
     writer = EvaluationWriter(tmp_path, settings({"sums": written}))
     writer.add("sums", written[:3])
-    assert writer.done("sums") == set()
+    assert saved(writer) == set()
     writer.add("sums", written[3:])
-    assert writer.done("sums") == {0}
+    assert saved(writer) == {0}
 
 
 def test_other_settings_are_refused_and_nothing_is_lost(store, rows):
@@ -64,7 +68,7 @@ def test_rows_that_something_else_made_are_never_mixed_in(tmp_path, rows, settin
     EvaluationWriter(tmp_path, settings({"old": old}, made_by=MADE_BY)).add("old", old[:2])
     changed = settings({"sums": new}, made_by=MADE_BY | {key: "b"})
     writer = EvaluationWriter(tmp_path, changed)
-    assert writer.done("sums") == set()
+    assert saved(writer) == set()
     assert [words in message and "starts anew" in message for message in caplog.messages] == [True]
     writer.add("sums", new)
     finished = read_evaluation(tmp_path)
@@ -81,7 +85,7 @@ def test_the_check_before_loading_warns_once_and_the_same_rows_are_then_sampled_
     discard_if_outdated(tmp_path / "missing", MADE_BY)
     EvaluationWriter(tmp_path, settings({"sums": written}, made_by=MADE_BY)).add("sums", written[:1])
     discard_if_outdated(tmp_path, {"weights": "b"})
-    assert EvaluationWriter(tmp_path, settings({"sums": written}, made_by={"weights": "b"})).done("sums") == set()
+    assert saved(EvaluationWriter(tmp_path, settings({"sums": written}, made_by={"weights": "b"}))) == set()
     assert len(caplog.messages) == 1
 
 
@@ -89,7 +93,7 @@ def test_the_check_before_loading_warns_once_and_the_same_rows_are_then_sampled_
 def test_an_evaluation_goes_on_where_no_fingerprint_differs(tmp_path, rows, settings, caplog, stored):
     written = rows([1, 1])
     EvaluationWriter(tmp_path, settings({"sums": written}, made_by=stored)).add("sums", written[:1])
-    assert EvaluationWriter(tmp_path, settings({"sums": written}, made_by=MADE_BY)).done("sums") == {0}
+    assert saved(EvaluationWriter(tmp_path, settings({"sums": written}, made_by=MADE_BY))) == {0}
     assert not caplog.messages
 
 

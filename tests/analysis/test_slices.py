@@ -3,6 +3,7 @@
 import importlib
 import json
 import random
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from lit_reason.analysis.comparison import comparison_text
 from lit_reason.analysis.folders import compare
 from lit_reason.analysis.intervals import p_value_of_loss
 from lit_reason.cli import main
@@ -95,6 +97,15 @@ def test_luck_alone_harms_no_slice(sides):
     assert "problems that the base finds easy" in [each.name for each in result.verdict.slices]
 
 
+@pytest.mark.parametrize("samples", [2, 4])
+def test_sides_that_share_their_seeds_harm_no_slice(sides, samples):
+    """Where the base's sorting samples failed, the same samples of an unchanged model fail too."""
+    same = np.random.default_rng(0).random((400, samples)) < 0.5
+    result = compare(*sides(same, same))
+    changes = {each.name: each.accuracy_change.value for each in result.verdict.slices}
+    assert (result.outcome, changes["problems that the base finds hard"]) == ("shown", 0)
+
+
 def test_one_word_can_mark_a_slice(sides):
     marked = np.arange(400) % 20 == 0
     asked = [f"{text} {'Euros' if own else 'Coins'}." for text, own in zip(ASKED, marked, strict=True)]
@@ -127,6 +138,39 @@ def test_a_class_of_five_that_is_wholly_lost_keeps_a_saving_from_being_shown(sid
     rare = np.arange(400) % 80 == 0
     result = compare(*sides(*trade(rare), gold=["fraud" if own else f"class {n % 19}" for n, own in enumerate(rare)]))
     assert result.verdict.reasons[0].startswith("Inconclusive: accuracy seems to have fallen on gold = fraud")
+
+
+def test_so_does_a_class_that_the_base_only_mostly_got_right(sides):
+    rare = np.arange(400) % 50 == 0
+    before, after = trade(rare)
+    before[[0, 50]] = False
+    result = compare(*sides(before, after, gold=["fraud" if own else f"class {n % 19}" for n, own in enumerate(rare)]))
+    assert result.verdict.reasons[0].startswith("Inconclusive: accuracy seems to have fallen on gold = fraud: -75.0")
+
+
+def test_a_class_is_sliced_however_many_classes_there_are(store, rows):
+    rare = np.arange(400) % 34 == 0
+    golds = ["fraud" if own else f"class {n % 150}" for n, own in enumerate(rare)]
+    base, tuned = (store(str(side), rows(own, gold=golds), task="label") for side, own in enumerate(trade(rare)))
+    assert list(harmed(compare(base, tuned))) == ["gold = fraud"]
+
+
+def test_dates_as_numbers_give_five_fifths(sides):
+    facts = [ProblemFacts(columns={"day": 20240101.0 + n % 25}) for n in range(400)]
+    assert list(harmed(compare(*sides(*trade(np.arange(400) % 25 < 5), facts), slices="day"))) == [
+        "day 20240101 to 20240105"
+    ]
+
+
+def test_a_gain_does_not_pay_for_a_class_whose_replies_got_no_score(store, rows):
+    rare = np.arange(400) % 20 == 0
+    before, after = trade(rare)
+    golds = ["fraud" if own else f"class {n % 19}" for n, own in enumerate(rare)]
+    base = store("base", rows(before, gold=golds))
+    result = compare(base, store("tuned", rows(after, 50, gold=golds, scored=(~rare).tolist())))
+    assert result.verdict.reasons[0] == (
+        "Inconclusive: samples that only one side left unscored may hide a loss on gold = fraud, in the worst case."
+    )
 
 
 def test_a_set_too_small_to_be_harmed_still_keeps_a_saving_from_being_shown(store, rows):
@@ -199,13 +243,55 @@ def test_a_compress_folder_has_one_verdict_in_which_other_skills_have_a_say(comp
 
 @pytest.mark.parametrize(("step", "said"), [(0, "Worse: accuracy fell by 75.0"), (8, "not judged on a test set")])
 def test_a_card_gives_the_verdict_of_compress_and_never_that_of_the_validation_set(compressed, sides, step, said):
-    from lit_reason.export.model_card import _results
+    from lit_reason.exporting.model_card import _results
 
     before, after = map(read_evaluation, sides([1] * 400, [1] * 400, folder="fit/eval"))
     checkpoint = compressed / "fit/checkpoints/last.ckpt"
     card = "\n".join(_results(SimpleNamespace(checkpoint=checkpoint, step=step, before=before, after=after, config={})))
     assert said in card and "Saving shown" not in card
+    assert ("It judged the checkpoint and not an export" in card) is (step == 0)
     assert "Question" not in card and str(compressed) not in card
+
+
+def test_a_card_quotes_no_cell_of_the_users(sides):
+    facts = [ProblemFacts(columns={"client": "Ada Quill" if own else "Bo"}) for own in QUARTER]
+    result = compare(*sides(*trade(QUARTER), facts))
+    card = comparison_text(result, None, 0, public=True)
+    assert "Ada Quill" in str(result) and "Ada" not in card
+    assert "on one slice, [name withheld] (100 problems)" in card
+
+
+def test_a_cell_that_is_no_valid_text_is_stored_and_shown(sides):
+    facts = [ProblemFacts(columns={"a\udc80": "\x1b[2J\ud83d" if own else "b"}) for own in QUARTER]
+    assert "a\\udc80 = \\x1b[2J\\ud83d (100 problems)" in str(compare(*sides(*trade(QUARTER), facts)))
+
+
+@pytest.mark.parametrize(("after", "outcome"), [(0, "worse"), (np.arange(100) % 10 > 0, "shown")])
+def test_a_test_set_at_chance_says_nothing_unless_it_falls(compressed, sides, after, outcome):
+    usual = np.arange(100) % 10 > 0
+    shutil.rmtree(compressed / "general")
+    named = {"folder": "test", "names": ("base", "trained"), "name": "mail"}
+    sides(usual, np.broadcast_to(after, 100), gold=np.where(usual, "ham", "spam").tolist(), **named)
+    result = compare(compressed)
+    assert result.outcome == outcome
+    assert ("set mail, on which neither side" in str(result)) is (outcome == "shown")
+
+
+def test_compare_gives_the_rival_and_the_notes_of_compress(compressed, store, rows):
+    store("judging/brief", rows([1] * 60, 20, question=ASKED[:60]), brief=True)
+    (compressed / "verdict.json").write_text(json.dumps({"notes": ["The export does not fit this device."]}))
+    record = compare(compressed).as_dict()
+    assert (record["free_alternative"]["standing"], record["free_alternative"]["alternative"]) == (
+        "dearer",
+        {"brief": 1},
+    )
+    assert record["notes"] == ["The export does not fit this device."]
+
+
+@pytest.mark.parametrize("name", ["compress", "fit"])
+def test_the_releases_folders_are_compared(name):
+    result = compare(Path(__file__).parents[1] / "fixtures/released" / name)
+    assert result.verdict.coverage == 1 and result.verdict.doubts == []
 
 
 def test_a_report_never_replaces_the_users_file(sides):

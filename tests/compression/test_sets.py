@@ -1,11 +1,14 @@
 """Related problems stay on one side of the split, and other skills keep their own prompts."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 from lit_reason.compression.sets import SplitDataModule, count, lowest, split_sets
 from lit_reason.data.clusters import clustered
+from lit_reason.grading.prompt_format import PromptFormat
 from lit_reason.records import Problem
 from lit_reason.settings import EvalProtocol
+from lit_reason.step.collector import Collector
 from lit_reason.tasks import ExactTask
 from lit_reason.tasks.instructions import SET_NAME, InstructionsTask
 
@@ -55,11 +58,12 @@ def test_other_skills_are_asked_with_their_own_prompt():
     data = SplitDataModule(train=rows, test=[{"question": "Hello?", "answer": "Hi"}])
     data.margin, data.task = 0.1, ExactTask()
     data.setup("fit")
-    tasks = data.tasks | {SET_NAME: InstructionsTask()}
-    own = {
-        use: tasks[problems[0].source].own_prompt
+    encoder = SimpleNamespace(wording=PromptFormat(instruction="Give only the code."))
+    collector = Collector(encoder, None, data.task, tasks=data.tasks | {SET_NAME: InstructionsTask()})
+    instructed = {
+        use: "Give only the code." in str(collector.chat(problems[:1]).messages)
         for use, sets in (data.split.named | data.split.other_skills).items()
         for problems in sets.values()
     }
-    assert own == {"training": False, "choosing": False, "judging": False, "test": True, "general": True}
+    assert instructed == {"training": True, "choosing": True, "judging": True, "test": False, "general": False}
     assert list(data.split.general) == [SET_NAME]

@@ -1,7 +1,8 @@
 import pytest
 
+from lit_reason.errors import UserError, require
 from lit_reason.records import EvalSample, Problem
-from lit_reason.tasks import Completion, ExactTask, FunctionTask
+from lit_reason.tasks import Completion, ExactTask, FunctionTask, Task
 from lit_reason.tasks.instructions import InstructionsTask, instruction_problems
 from lit_reason.tasks.probing import Probe
 
@@ -54,6 +55,40 @@ def test_a_label_that_is_right_by_chance_is_no_fault(golds):
     replies = [f"Mail {n} is {own}" for n, own in enumerate(wanted)]
     found = probe(scorer(lambda reply, own: reply.endswith(f" {own}")), problems(wanted, golds), replies)
     assert (found.doubt, found.faults) == (None, {})
+
+
+class Options(Task):
+    """A gold is the text of an option, and a reply gives its letter."""
+
+    def score(self, answer, problem):
+        return float(answer == problem.row["wanted"])
+
+
+def test_two_options_whose_golds_are_their_texts_are_no_fault():
+    letters = ["B" if n % 5 == 0 else "A" for n in range(200)]
+    asked = [Problem(f"Item {n}?", f"text {n}", row={"wanted": own}) for n, own in enumerate(letters)]
+    found = probe(Options(), asked, letters)
+    assert (found.doubt, found.faults) == (None, {})
+
+
+def test_a_function_that_raises_on_a_wrong_reply_does_not_pass_it():
+    found = probe(scorer(lambda reply, own: {own: True}[reply]), problems(WORDS), WORDS)
+    assert (found.doubt, found.faults) == (None, {})
+
+
+def test_raising_on_one_reply_does_not_hide_that_the_others_pass():
+    lenient = scorer(lambda reply, own: {own: True}[reply] if own.endswith("0.") else True)
+    assert "cannot tell right from wrong" in probe(lenient, problems(WORDS), WORDS).doubt
+
+
+def test_a_judge_that_is_down_leaves_no_lasting_doubt():
+    class Down(Task):
+        def score_all(self, completions):
+            require(len(completions) == len(WORDS), "the judge gave no verdict")
+            return [1] * len(completions)
+
+    with pytest.raises(UserError, match="gave no verdict"):
+        probe(Down(), problems(WORDS), WORDS)
 
 
 def test_every_row_that_cannot_fail_is_found():
