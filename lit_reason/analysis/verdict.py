@@ -134,6 +134,7 @@ def _with_harm(verdict: Verdict, harmed: list[Slice], margin: float) -> Verdict:
 
 def _not_checked(pairs: Pairs, idle_sets: list[str]) -> Iterator[str]:
     yield "safety, truthfulness, and any skill or language that the problems do not ask for"
+    yield "kinds of problem that no column or set names, unless their words give them away"
     if not has_other_samples(pairs):
         yield "the problems that the base finds easy or hard, which takes --eval.samples=2 or more, sampled at random"
     for name in idle_sets:

@@ -28,7 +28,7 @@ def model_card(trained: Trained, fidelity: Fidelity, adapter: bool, dtype: str) 
     sections = [
         f"---\n{yaml.safe_dump(header | {'tags': ['lit-reason']})}---",
         "# A reasoning model trained with lit-reason",
-        f"{kind} in {dtype}, after {counted(trained.step, 'step')} of reinforcement learning."
+        f"{kind} in {dtype}, after {counted(trained.step, 'step')} of training."
         + (f" It was trained on a base in 4 bits. {quantised}" if trained.settings.nf4 else ""),
         "## Results",
         *_results(trained),
@@ -90,7 +90,8 @@ def _comparison_block(result: Comparison) -> str:
 def _method(config: dict[str, Any]) -> dict[str, Any]:
     data = {name: config["data"][name] for name in ("train", "problems_per_prompt", "prompts_per_step")}
     groups = ("task", "budget", "rollout", "reward", "pass_ratio", "loss", "optim", "seed_everything")
-    return {"policy": config["policy"], "data": data, **{name: config[name] for name in groups}}
+    methods = {"methods": config["methods"]} if config.get("methods") else {}
+    return {"policy": config["policy"], "data": data, **methods, **{name: config[name] for name in groups}}
 
 
 def _as_text(text: str) -> str:
