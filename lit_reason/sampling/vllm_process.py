@@ -9,13 +9,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from lit_reason.errors import UserError, require
 from lit_reason.sampling import keeper
@@ -97,6 +97,17 @@ class Processes:
         """Learn of the servers that other ranks have started."""
         with self.lock:
             self._keepers = {int(file.stem): int(file.read_text()) for file in self.scratch.glob("*.pid")}
+
+    @contextmanager
+    def locked(self, waiting: Callable[[], None]) -> Iterator[None]:
+        """Keep calling `waiting` until the lock is free: the rank that holds it may be waiting there for this one."""
+        while True:
+            with suppress(Timeout):
+                held = self.lock.acquire(timeout=0.1)
+                break
+            waiting()
+        with held:
+            yield
 
     def revive(self, waiting: Callable[[], None]) -> list[str]:
         """With the lock held: start those that do not run, and give their URLs. `waiting` raises to cancel."""

@@ -168,7 +168,7 @@ class Owned(Servers):
                 f"{self.folder} is gone, because a rank has ended or someone deleted it: run the command again",
             )
             try:
-                with processes.lock:
+                with processes.locked(waiting):
                     urls = processes.revive(waiting)
                     if version:
                         self.each(lambda control: control.serve(version), [f"{url}/v1" for url in urls])

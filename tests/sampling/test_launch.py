@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from filelock import FileLock
 from transformers import AutoConfig
 
 from lit_reason.client.replicas import Call
@@ -176,6 +177,15 @@ def test_a_server_that_dies_is_started_again_but_not_for_ever(tiny_llama, progra
         else:
             assert servers.surviving(work, lambda: None, None) == pids[-1]
     assert len(set(pids)) == 3
+
+
+def test_a_rank_still_meets_the_others_while_one_of_them_restarts_the_server(tiny_llama, program):
+    with launching(program) as sampler:
+        servers = opened(sampler, tiny_llama)
+        other_rank = FileLock(servers.folder / "lock")
+        other_rank.acquire()
+        # An evaluation's ranks meet inside `waiting`, so the other one goes on only when this one calls it.
+        assert servers.surviving(lambda: "sampled", other_rank.release, None) == "sampled"
 
 
 def test_a_dead_replica_does_not_keep_the_others_awake(tiny_llama, program, four_gpus):
