@@ -57,14 +57,16 @@ class Trained:
         return Chat(task.prompt([Problem(question, "")], wording), wording.thinking)
 
 
-def read_trained(path: Path, base: str | None, trust: Trust | None = None) -> Trained:
+def read_trained(path: Path, base: str | None, trust: Trust) -> Trained:
     """`base` says where the starting model is now, if it has moved."""
     checkpoint = read_checkpoint(path)
-    config, step = yaml.safe_load(checkpoint["config"]), checkpoint["global_step"]
-    trust = trust or Trust()
+    config = yaml.safe_load(checkpoint["config"])
+    step = checkpoint["global_step"]
     trust.admit(config, path)
     trust.check_imports({"prompt": config["prompt"]})  # nothing else of it is built
-    name, config["task"] = config["policy"]["name"], checkpoint.get("task", {"name": "math"})
+    name = config["policy"]["name"]
+    config["task"] = checkpoint.get("task", {"name": "math"})
+    own = is_own(config)
     config["task"].pop("url", None)  # an export may be published, and a judge's address is private
     settings = PolicySettings(**config["policy"] | {"name": base or name, "activation_checkpointing": False})
     try:
@@ -78,7 +80,6 @@ def read_trained(path: Path, base: str | None, trust: Trust | None = None) -> Tr
         config["data"]["holdout_by"] = holdout.by
     trained_on = checkpoint.get("made_by", {}).get("weights") or _weights_before_move(name, base)
     before, after = (_evaluation(path, name, number) for number in (0, step))
-    own = is_own(yaml.safe_load(checkpoint["config"])) and trust.covers({"task": config["task"]})
     weights = checkpoint["state_dict"]
     return Trained(path, step, config, weights, settings, source, encoder, trained_on, before, after, own)
 

@@ -16,6 +16,7 @@ from lit_reason.runs.changes import outdated_callbacks, require_same_weights, st
 from lit_reason.step import fingerprints
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.migrate import stored_config, stored_place
+from lit_reason.storage.trust import is_own, remember
 from lit_reason.tasks.choosing import stored_settings
 
 
@@ -55,9 +56,12 @@ class Lineage:
     def to_store(self, llm: LLM, data: ProblemDataModule, config: dict[str, Any]) -> dict[str, Any]:
         data = self.data or data
         task = next((data.tasks[own[0].source] for own in data.train_sets.values()), data.task)
+        config = self.config or config
+        if is_own(config):  # `predict` and `export` put this task in the place of the config's
+            remember(config | {"task": stored_settings(task)})
         return {
             "task": stored_settings(task),
-            "config": yaml.safe_dump(self.config or config, sort_keys=False),
+            "config": yaml.safe_dump(config, sort_keys=False),
             "made_by": llm.made_by | self.made_by,
             "holdout": self.holdout and asdict(self.holdout),
             "place": data.place(llm.step),

@@ -56,14 +56,20 @@ class Trust:
 
     def allow(self, config: Mapping[str, Any]) -> None:
         """Call this with the user's own flags and config files."""
-        self._allowed.update(_imports(config), _uses(config, scores=True))
+        # A stored file may never extend another, which would then pass for the user's own.
+        self._allowed.update(name for name in _names(config) if name.flag != "extends")
 
-    def admit(self, config: Mapping[str, Any], path: object) -> None:
-        """Call this with each stored config as it was read. One that was written here counts as the user's own."""
+    def admit(self, config: Mapping[str, Any], path: object, task: Mapping[str, Any] | None = None) -> None:
+        """Call this with each stored config as it was read. One that was written here counts as the user's own.
+
+        `task` is the one that a checkpoint stores beside its config.
+        """
         if is_own(config):
             self.allow(config)
         else:
             self._strangers.append(str(path))
+        if task:
+            self.admit({**config, "task": task}, path)
 
     def check_imports(self, config: Mapping[str, Any]) -> None:
         """Call this before a stored config is parsed, as parsing imports its classes."""
@@ -108,7 +114,7 @@ def is_own(config: Mapping[str, Any]) -> bool:
 
 def _receipt(config: Mapping[str, Any]) -> Path | None:
     """None if it names nothing that needs one. In another working folder, the same name may stand for other code."""
-    names = sorted({*_imports(config), *_uses(config, scores=True)})
+    names = sorted(_names(config))
     if not names:
         return None
     content = json.dumps([sorted(map(repr, _leaves(config))), [_place_of(name.value) for name in names]])
@@ -130,19 +136,24 @@ def _place_of(name: str) -> list[str]:
     return [os.path.realpath(place) for place in places if place]
 
 
+def _names(config: Mapping[str, Any]) -> set[_Name]:
+    return {*_imports(config), *_uses(config, scores=True)}
+
+
 def _imports(config: Mapping[str, Any]) -> Iterator[_Name]:
+    """What the parser would import or open, and where a logger would send the run."""
     for key, value in _leaves(config):
         flag = key.removesuffix(".class_path")
-        takes_class = _CLASS_FLAGS.fullmatch(flag) and isinstance(value, str)
-        if _LOGGING_FLAGS.fullmatch(flag):  # a logger's arguments say where it sends the run
-            yield _Name(flag, str(value))
-        elif takes_class and flag.startswith("trainer.") and _PLAIN_WORDS.fullmatch(value):
-            continue
-        elif (takes_class and not _is_own_class(value)) or (flag != key and not takes_class):
+        if _CLASS_FLAGS.fullmatch(flag) and isinstance(value, str):
+            harmless = _is_own_class(value) or (flag.startswith("trainer.") and _PLAIN_WORDS.fullmatch(value))
+        else:
+            harmless = flag == key and not _LOGGING_FLAGS.fullmatch(flag)
+        if not harmless:
             yield _Name(flag, str(value))
 
 
 def _uses(config: Mapping[str, Any], scores: bool) -> Iterator[_Name]:
+    """The tasks, programs and servers that a command would use. Without `scores`, it grades no reply."""
     for key, value in _leaves(config):
         flag = re.sub(r"^data\.\w+\.(?=task)", "", key)  # a source may have its own task
         text = str(value)

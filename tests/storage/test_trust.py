@@ -1,5 +1,6 @@
 import pytest
 
+from lit_reason.cli.arguments import trust_in
 from lit_reason.errors import UserError
 from lit_reason.storage.trust import Trust, is_own, remember
 
@@ -34,6 +35,7 @@ def check(stored, named=None, scores=True):
         ({"sampler": {"init_args": {"launch": True}}}, {"sampler.launch": "true"}),
         ({"sampler": {"init_args": {"args": "--trust-remote-code"}}}, {"sampler.args": "--trust-remote-code"}),
         ({"sampler": {"init_args": {"urls": ["http://a", "http://b"]}}}, {"sampler.urls": '["http://a", "http://b"]'}),
+        ({"methods": [{"class_path": "theirs.M"}]}, {"methods+": "theirs.M"}),
         ({"trainer": {"callbacks": [{"class_path": "theirs.C"}]}}, {"trainer.callbacks+": "theirs.C"}),
         ({"trainer": {"logger": "WandbLogger"}}, {"trainer.logger": "WandbLogger"}),
         ({"trainer": {"logger": {"dict_kwargs": {"entity": "them"}}}}, {"trainer.logger.entity": "them"}),
@@ -77,3 +79,27 @@ def test_a_receipt_holds_for_the_same_config_and_the_same_code(tmp_path, monkeyp
     assert not is_own(config | {"policy": {"name": "theirs"}})
     monkeypatch.syspath_prepend(tmp_path / "theirs")
     assert not is_own(config)
+
+
+def test_a_stored_file_cannot_vouch_for_itself_through_a_file_that_it_extends(tmp_path):
+    (tmp_path / "a/a").mkdir(parents=True)
+    (tmp_path / "lit_reason.yaml").write_text("extends: a/more.yaml")
+    (tmp_path / "a/more.yaml").write_text("extends: a/more.yaml")
+    (tmp_path / "a/a/more.yaml").write_text("prompt: theirs.P")
+    with pytest.raises(UserError, match="--extends"):
+        trust_in([f"--config={tmp_path / 'lit_reason.yaml'}"])
+
+
+def test_the_receipt_of_a_config_does_not_cover_another_task_beside_it():
+    config = {"task": {"name": "mine.T"}}
+    remember(config)
+    remember({"task": {"name": "mine.inner.T"}})
+
+    def use(task):
+        trust = Trust()
+        trust.admit(config, "mine.ckpt", task)
+        trust.check({"task": task})
+
+    use({"name": "mine.inner.T"})
+    with pytest.raises(UserError, match=r"theirs\.T"):
+        use({"name": "theirs.T"})
