@@ -15,6 +15,7 @@ from lit_reason.errors import UserError, require
 from lit_reason.runs.flags import changed_results
 from lit_reason.storage.evaluation import what_changed
 from lit_reason.storage.files import replace_file, require_version
+from lit_reason.storage.migrate import upgraded_compress_state
 from lit_reason.storage.ownership import remove_files, require_apart
 from lit_reason.storage.run_folder import RunFolder
 from lit_reason.storage.trust import Trust
@@ -48,18 +49,6 @@ class State:
         """`sized` are the settings that the run works out for itself, and stores."""
         flags = [text for name, text in changed_results(self.config, other.config).items() if name[2:] not in sized]
         return one_line("; ".join(flags or what_changed(self.made_by, other.made_by).values()), 400)
-
-
-def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """It listed no parts, but its progress says which it had begun."""
-    claimed = ["free"]
-    if stored["seconds"]:
-        claimed += ["fit"]
-    if stored["training_ended"]:
-        claimed += ["rollouts", "judging", "test", "verdicts.jsonl", "report"]
-    if stored["summary"]:
-        claimed += ["model", "verdict.json"]
-    return stored | {"version": 2, "claimed": claimed}
 
 
 @dataclass(frozen=True)
@@ -97,9 +86,7 @@ class Folder:
         if not (path := self.path / STATE_FILE).is_file():
             return None
         try:
-            stored = dict(json.loads(path.read_bytes()))
-            if stored["version"] == 1:
-                stored = _from_format_1(stored)
+            stored = upgraded_compress_state(dict(json.loads(path.read_bytes())))
             require_version(path, stored.pop("version"), FORMAT_VERSION)
             return State(**stored)
         except (ValueError, TypeError, KeyError) as error:
@@ -123,8 +110,9 @@ class Folder:
     def remove_results(self, state: State, *parts: str) -> None:
         """Remove what was written to these run folders. Anything that the user has added to them stays."""
         results = [path for name in parts if name in state.claimed for path in RunFolder(self.path / name).results()]
-        require_apart(state.config.get("data", {}), results)
-        remove_files(results, self.path)
+        require_apart(state.config, results)
+        # Without its status, a folder that still holds anything, such as half a checkpoint, would look like another's.
+        remove_files((path for path in results if path.name != "run.json"), self.path)
 
     def take(self, wanted: State, locks: ExitStack, sized: Collection[str] = ()) -> State | str:
         """The state to go on from, with the folder locked until `locks` is closed; or why it cannot be used."""
@@ -158,8 +146,10 @@ def open_folder(
 ) -> tuple[Folder, State]:
     """Only the default folder gets a number: a script would read the old verdict from the one that it named."""
     candidates = RunFolder(Path(output or "runs/compress").expanduser()).candidates()
+    trust = Trust()
+    trust.allow(wanted.config)  # the command has checked it, and a receipt may be missing in a new container
     while True:
-        folder = Folder(next(candidates).path)
+        folder = Folder(next(candidates).path, trust)
         if isinstance(found := folder.take(wanted, locks, sized), State):
             return folder, found
         require(not output, f"{folder.path} {found}, or choose another --output")

@@ -11,25 +11,23 @@ import yaml
 from lit_reason.errors import require
 from lit_reason.runs.flags import changed_flags, changed_results
 from lit_reason.runs.start import Start
-from lit_reason.storage.ownership import require_apart
-from lit_reason.storage.run_folder import RunFolder
+from lit_reason.storage.ownership import remove_files, require_apart
+from lit_reason.storage.run_folder import RunFolder, evaluation_files
 
 
 def run_of(command: dict[str, Any], output: Path) -> Path:
     """The run that `--ckpt_path=last` means. The same command may have gone to a numbered folder, as its own was taken.
 
-    A run is the command's own if they differ at most in their pace or in --trainer flags.
+    A run is the command's own if they differ at most in their pace or in --trainer flags. Of several, it is the
+    one with the fewest changes, and then an unfinished one.
     """
-    own: list[tuple[int, bool, int, Path]] = []
+    distances: dict[Path, tuple[int, bool]] = {}
     for folder in itertools.takewhile(lambda each: each.path.exists(), RunFolder(output).candidates()):
-        with suppress(OSError, yaml.YAMLError, AttributeError):
-            stored = yaml.safe_load(folder.config.read_bytes())
-            alike = all(name.startswith("--trainer.") for name in changed_results(stored, command))
-            if folder.status().get("command") == "fit" and alike:
-                own.append(
-                    (len(changed_flags(stored, command)), not folder.is_unfinished("fit"), len(own), folder.path)
-                )
-    return min(own)[-1] if own else output
+        stored = _config_in(folder)
+        alike = stored and all(name.startswith("--trainer.") for name in changed_results(stored, command))
+        if alike and folder.status().get("command") == "fit":
+            distances[folder.path] = len(changed_flags(stored, command)), not folder.is_unfinished("fit")
+    return min(distances, key=distances.__getitem__, default=output)
 
 
 @dataclass(frozen=True)
@@ -44,10 +42,10 @@ class FolderChoice:
     def choose(self, output: Path) -> tuple[RunFolder, int | None]:
         """The folder, now held by this process, and the last step to keep in it; None if it is new."""
         folder, kept_step = self._find(output)
-        require_apart(self.config["data"], folder.results())
+        require_apart(self.config, folder.results())
         resumed = self.start if self.training and kept_step is not None else None
         if resumed and not (resumed.validated or self._same_config(folder)):
-            folder.remove_evaluation(resumed.step)
+            remove_files(evaluation_files(folder.evaluation(resumed.step)), folder.path)
         return folder, kept_step
 
     def _find(self, output: Path) -> tuple[RunFolder, int | None]:
@@ -77,8 +75,13 @@ class FolderChoice:
         return folder.is_unfinished(self.command) or (self.reopens and folder.status().get("command") == self.command)
 
     def _same_config(self, folder: RunFolder) -> bool:
-        with suppress(OSError, yaml.YAMLError, AttributeError):
-            stored = yaml.safe_load(folder.config.read_bytes())
-            same_start = self.training or stored.get("ckpt_path") == self.config["ckpt_path"]
-            return same_start and not changed_results(stored, self.config)
-        return False
+        stored = _config_in(folder)
+        same_start = self.training or stored.get("ckpt_path") == self.config["ckpt_path"]
+        return bool(stored) and same_start and not changed_results(stored, self.config)
+
+
+def _config_in(folder: RunFolder) -> dict[str, Any]:
+    """Nothing if it is missing or damaged, or empty as after a kill at the very start."""
+    with suppress(OSError, yaml.YAMLError, TypeError, ValueError):
+        return dict(yaml.safe_load(folder.config.read_bytes()))
+    return {}

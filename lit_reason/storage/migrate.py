@@ -42,3 +42,17 @@ def stored_config(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 def stored_place(checkpoint: Mapping[str, Any]) -> int:
     """The prompts that its run had drawn."""
     return checkpoint.get("place", checkpoint["global_step"] * stored_config(checkpoint)["data"]["prompts_per_step"])
+
+
+def upgraded_compress_state(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 of `compress.json` did not list the parts that it had written, but its progress tells them."""
+    if stored["version"] != 1:
+        return stored
+    claimed = ["free"]
+    if stored["seconds"]:
+        claimed += ["fit"]
+    if stored["training_ended"]:
+        claimed += ["rollouts", "judging", "test", "verdicts.jsonl", "report"]
+    if stored["summary"]:
+        claimed += ["model", "verdict.json"]
+    return stored | {"version": 2, "claimed": claimed}

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_reason.errors import UserError, require
+from lit_reason.storage.evaluation import SETTINGS_FILE
 
 PNG_METADATA = {"Software": "lit-reason"}
 PNG_MARK = b"Software\0lit-reason"
@@ -31,12 +32,14 @@ def require_own(path: Path, mark: bytes | None = None) -> None:
     require(own or not start, f"{path} already exists, and is never overwritten: remove it, or choose another name")
 
 
-def require_apart(data: Mapping[str, Any], written: Iterable[Path]) -> None:
-    """Refuse a source among the --data flags that is one of the files that the command may remove or replace."""
-    sources = {os.path.realpath(os.path.expanduser(name)) for name in _source_names(data)}  # noqa: PTH111 (~user)
+def require_apart(config: Mapping[str, Any], written: Iterable[Path]) -> None:
+    """Refuse an input, of --data or --methods, that the command may remove or replace. It may be a whole evaluation."""
+    names = _source_names([config.get("data"), config.get("methods")])
+    sources = {os.path.realpath(os.path.expanduser(name)) for name in names}  # noqa: PTH111 (pathlib raises on ~user)
     for path in written:
+        in_evaluation = path.name == SETTINGS_FILE and os.path.realpath(path.parent) in sources
         require(
-            os.path.realpath(path) not in sources,
+            os.path.realpath(path) not in sources and not in_evaluation,
             f"{path} is an input, but this command may remove or replace it: copy it elsewhere, and name the copy",
         )
 

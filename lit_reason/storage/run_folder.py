@@ -180,6 +180,3 @@ class RunFolder:
             with path.open("rb") as source, replacing(kept) as copy:
                 shutil.copyfileobj(source, copy)
             log.info(f"{path.name} of step {step} is kept as {kept.name}.")
-
-    def remove_evaluation(self, step: int) -> None:
-        remove_files(evaluation_files(self.evaluation(step)), self.path)

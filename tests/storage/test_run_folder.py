@@ -111,6 +111,9 @@ def test_a_run_does_not_go_on_where_it_would_replace_its_own_input(run):
     data = {"train": [{"source": f"{run.evaluation(0)}/val.jsonl[:3]"}]}
     with pytest.raises(UserError, match=r"val\.jsonl is an input"):
         FolderChoice("fit", True, None, True, config_named("other") | {"data": data}).choose(run.path)
+    methods = [{"init_args": {"replies": str(run.evaluation(0))}}]
+    with pytest.raises(UserError, match=r"step-000000/settings\.json is an input"):
+        FolderChoice("fit", True, None, True, config_named("other") | {"methods": methods}).choose(run.path)
 
 
 @pytest.mark.parametrize(("text", "message"), [('{"version": 2}', "upgrade lit-reason"), ('{"ver', "is damaged")])
