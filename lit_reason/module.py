@@ -157,7 +157,8 @@ class ReasoningModule(LightningModule):
         log_results(self, self._validated)
         method, done = method_at(self.config.phases, self.global_step)
         rising = self.step_size.is_rising(method.optim(self.config.optim).adapts, done)
-        if self.trainer.state.fn == TrainerFn.FITTING and method == self.config.phases[-1] and not rising:
+        is_last = self.global_step >= sum(each.steps or 0 for each in self.config.phases[:-1])
+        if self.trainer.state.fn == TrainerFn.FITTING and is_last and not rising:
             self.config.plateau.update(self.trainer, self._validated)
 
     test_step = validation_step
@@ -217,15 +218,18 @@ class ReasoningModule(LightningModule):
             return
         trained = self.policy.trained_parameters() if self._trained else {}
         kept = {name: whole(weight.detach()) for name, weight in trained.items()}
-        # Two policies would not fit.
-        self.policy = None  # type: ignore[assignment]
-        self._llm = replace(self._llm, weights=None)
-        self._loaded_as = ()
+        self.unload()  # two policies would not fit
         self._llm = self._llm.loaded(device, dtype, mesh, learns=learns, reference=reference)
         self.policy = self._llm.policy
         self._loaded_as = wanted
         if kept:
             self.policy.load_trained_state(kept)
+
+    def unload(self) -> None:
+        """Let go of the weights. Lightning ties the module to its callbacks and data, which may outlive it."""
+        self.policy = None  # type: ignore[assignment]
+        self._llm = replace(self._llm, weights=None)
+        self._loaded_as = ()
 
     def configure_optimizers(self) -> Any:
         """Override this for your own, over `self.policy.trained_parameters()`. A scheduler is stepped once a step."""

@@ -3,6 +3,7 @@
 import signal
 from collections import Counter
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from torch import distributed
@@ -18,7 +19,8 @@ class _Cancelled(Exception):
 
 
 class Ranks:
-    def __init__(self) -> None:
+    def __init__(self, group: distributed.ProcessGroup | None = None) -> None:
+        self.group = group
         self.stop_signal = 0  # set by a signal handler, on this rank alone
 
     @property
@@ -34,7 +36,7 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        distributed.all_gather_object(values, value)
+        distributed.all_gather_object(values, value, group=self.group)
         return values
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
@@ -79,6 +81,12 @@ class Ranks:
     def on_first(work: Callable[[], Result]) -> Result:
         """Only rank 0 works, and all get its result or its error. A signal is left for the next `map`."""
         return Ranks().map(lambda share: [work() for _ in share], [None])[0]
+
+    @staticmethod
+    def on_first_slowly(work: Callable[[], Result]) -> Result:
+        """As `on_first`, for work that may outlast the half hour for which ranks otherwise wait."""
+        group = distributed.new_group(timeout=timedelta(days=1)) if Ranks().size > 1 else None
+        return Ranks(group).map(lambda share: [work() for _ in share], [None])[0]
 
     def cancel_if_signalled(self) -> None:
         """Call this often inside `map`'s work."""

@@ -22,14 +22,20 @@ _ACTIONS = {"brief": "use this prompt", "no": "turn thinking off", "forced": "fo
 
 def conclude_baselines(folder: Path, margin: float, plan: Plan, seconds: float, prices: Prices | None) -> str:
     """Write the table, the plot and the advice, and give their text."""
-    base, *others = found = shared_points(read_baselines(folder), {})
+    base, *others = found = write_table(folder)
     cost = training_cost(base.scores, plan, seconds)
     advice = "\n".join(map(printable, advise(found, cost, margin, prices)))
-    replace_csv(folder / "baselines.csv", _csv_rows(found))
-    replace_file(folder / "baselines.png", frontier_plot(found))
     replace_file(folder / ADVICE_FILE, advice + "\n")
     flags = "\n".join(f"{each.name:<16}{printable(flags_of(each, base))}" for each in others)
     return "\n\n".join(filter(None, [table(points_table(found, base)), flags, advice]))
+
+
+def write_table(folder: Path) -> list[Point]:
+    """As a CSV file and as a plot."""
+    found = shared_points(read_baselines(folder), {})
+    replace_csv(folder / "baselines.csv", _csv_rows(found))
+    replace_file(folder / "baselines.png", frontier_plot(found))
+    return found
 
 
 def flags_of(point: Point, base: Point, dashes: str = "--") -> str:

@@ -73,7 +73,7 @@ class _Evaluator:
             log.info(f"Going on with {self.progress.done:,} of {total:,} rows saved.")
         self._saved_before = self._totals.copy()
         self._started = self._next_save = time.monotonic()
-        self._saving = False
+        self._failure: Exception | None = None  # that a save has raised, on every rank
 
     def _open(self) -> tuple[set[tuple[str, int]], Counter[tuple[str, int]], Counter[str]]:
         self._writer = EvaluationWriter(self.folder, self.suite.settings(self.llm))
@@ -94,8 +94,9 @@ class _Evaluator:
                 self._ended.append(ended)
                 self._tick()
         except (UserError, CleanStop) as error:
-            if not self._saving:  # else it came from a save, where every rank has met it
-                self._save(error=error)
+            if self._failure:  # the sampler may have wrapped it, and all ranks must stop alike
+                raise self._failure from None
+            self._save(error=error)
             raise
         while not self._save(done=True):
             pass
@@ -103,15 +104,18 @@ class _Evaluator:
     def _tick(self, _: int = 0) -> None:
         now = time.monotonic()
         if now >= self._next_save or self.llm.ranks.stop_signal:
-            self._save()
+            try:
+                self._save()
+            except (UserError, CleanStop) as error:
+                self._failure = error
+                raise
         self.progress.show(f"{duration(now - self._started)} so far")
 
     def _save(self, done: bool = False, error: Exception | None = None) -> bool:
         """Whether every rank is done. All stop here if any has an error or a signal, once the rows are saved."""
-        self._saving = True
         shares = Ranks().each(self._graded)
-        saved = [each for rows, _ in shares for each in rows]
-        doubts = [doubt for _, own in shares for doubt in own]
+        saved = [each for rows, _, _ in shares for each in rows]
+        doubts = [doubt for _, own, _ in shares for doubt in own]
         Ranks.on_first(lambda: self._write(saved, doubts))
         for name, rows in saved:
             self._count(name, rows)
@@ -124,17 +128,17 @@ class _Evaluator:
             return done
 
         all_done = all(self.llm.ranks.each(state))
-        self._saving = False
-        self._next_save = time.monotonic() + max(_SECONDS_BETWEEN_SAVES, _SAMPLING_OVER_SAVING * self._grading_seconds)
+        grading = max(seconds for _, _, seconds in shares)  # the same on every rank, so that none waits for another
+        self._next_save = time.monotonic() + max(_SECONDS_BETWEEN_SAVES, _SAMPLING_OVER_SAVING * grading)
         return all_done
 
-    def _graded(self) -> tuple[list[tuple[str, list[EvalSample]]], Sequence[str]]:
+    def _graded(self) -> tuple[list[tuple[str, list[EvalSample]]], Sequence[str], float]:
+        """The rows of what has ended, the sampler's doubts, and the seconds that grading took."""
         started = time.monotonic()
         ended, self._ended = self._ended, []
         groups = self.collector.grade([replies for _, replies in ended if replies], drafts=False)
         rows = [(prompt.set_name, self._rows(prompt, next(groups) if replies else None)) for prompt, replies in ended]
-        self._grading_seconds = time.monotonic() - started
-        return rows, self.llm.sampler.doubts
+        return rows, self.llm.sampler.doubts, time.monotonic() - started
 
     def _rows(self, prompt: EvalPrompt, group: Group | None) -> list[EvalSample]:
         samples, positions = range(self.suite.protocol.samples), range(len(prompt.problem_indices))

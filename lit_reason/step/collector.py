@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lit_reason.errors import require
-from lit_reason.grading.prompt_format import PromptEncoder
+from lit_reason.grading.prompt_format import PromptEncoder, PromptFormat
 from lit_reason.ranks import Ranks
 from lit_reason.records import Chat, Group, Problem, Prompt, Rollout
 from lit_reason.rl.revisers import Reviser
@@ -57,8 +57,9 @@ class Collector:
 
     def chat(self, problems: Sequence[Problem]) -> Chat:
         wording = self.encoder.wording
-        messages = wording.with_brief_text(self.task_of(problems[0]).prompt(problems, wording))
-        return Chat(messages, wording.thinking, problems[0].tools)
+        task = self.task_of(problems[0])
+        messages = task.prompt(problems, PromptFormat() if task.own_prompt else wording)
+        return Chat(wording.with_brief_text(messages), wording.thinking, problems[0].tools)
 
     def collect(
         self,

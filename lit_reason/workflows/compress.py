@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from lit_reason.analysis.baselines import write_table
 from lit_reason.analysis.metrics import headline
 from lit_reason.analysis.runs import read_baselines, read_metrics
 from lit_reason.analysis.wording import counted
@@ -105,6 +106,7 @@ class Job:
         self.config = replace(config, data=data)
         self.llm = checked_llm(self.config, "fit")
         self.machine = Machine.of(self.config, "fit")
+        self.hardware = self.machine.hardware()  # before any weights are loaded
         self.split = data.split
         self.suite = Suite.of(data, config.own_parts, config.trainer["max_steps"])
 
@@ -165,7 +167,7 @@ class Job:
 
     def _planned_run(self) -> memory.Run:
         sharded = Machine.of(self.config, "fit").sharded
-        return fitting.run_of(self.config, self.llm, self.machine.hardware(), sharded, validates=True)
+        return fitting.run_of(self.config, self.llm, self.hardware, sharded, validates=True)
 
     def _starting_model(self) -> LLM:
         """As the user would serve it, so in 4 bits only where it does not fit otherwise."""
@@ -197,6 +199,7 @@ class Job:
             limited_by = "--time_limit" if affordable < settings.allowance else "--baselines.allowance"
             settings = replace(settings, allowance=min(settings.allowance, affordable))
             log.info("\n".join(study.measure_alternatives(base, settings, self.config.data.check_packing, limited_by)))
+            self._write(lambda: write_table(self.folder.free))
             self._write(lambda: RunFolder(self.folder.free).mark("baselines", finished=True))
             self.state.config = self._stored_config()
             self.state.seconds = {"validation": sampling, "loading": loading}
@@ -291,6 +294,8 @@ class Job:
         self.state.training_ended = f"Training ended after {counted(trainer.global_step, 'step')}, {why}."
         self.state.chosen = Ranks.on_first(lambda: of_checkpoint(self.folder.checkpoint))
         self._save()
+        module.unload()
+        trainer.strategy.optimizers = []
         module.llm.ranks.raise_if_signalled()
 
     # Judging
@@ -334,7 +339,7 @@ class Job:
         if "verdict.json" in self.state.claimed:
             self._write(lambda: self.folder.verdict.unlink(missing_ok=True))
         _free_memory()  # the export loads the model again
-        self._write(lambda: candidate.export_candidate(self.folder, self.state))
+        Ranks.on_first_slowly(lambda: candidate.export_candidate(self.folder, self.state))
         self._evaluate(self._starting_model, untrained)
         if self._export_fits():
             self._write(lambda: candidate.discard_other_weights(self.folder, list(trained)))

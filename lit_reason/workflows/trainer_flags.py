@@ -1,5 +1,6 @@
 """Settling Lightning's trainer flags, and refusing at start-up the ones that cannot work."""
 
+import copy
 import os
 from typing import Any
 
@@ -60,7 +61,8 @@ def settle_trainer_flags(flags: dict[str, Any]) -> dict[str, Any]:
         **_launched_ranks(flags),
         "accelerator": accelerator,
         "precision": {"bf16": "bf16-mixed", "32": "32-true"}.get(precision, precision),
-        "strategy": ShardedStrategy() if flags["strategy"] == "fsdp" else flags["strategy"],
+        # An instance serves only one Trainer.
+        "strategy": ShardedStrategy() if flags["strategy"] == "fsdp" else copy.deepcopy(flags["strategy"]),
         "val_check_interval": int(interval) if isinstance(interval, float) else interval,
     }
 
