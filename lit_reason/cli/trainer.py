@@ -114,7 +114,7 @@ class ReasoningCLI(LightningCLI):
         if self.command != "compress":  # it finds its own
             self.start = find_start(self.config.ckpt_path, self._output(), training=self.stage == "fit")
         if self.start:
-            self.trust.admit(self.start.config, self.start.path)
+            self.trust.admit(self.start.config, self.start.path, self.start.task)
             # Stop a rerun from appending the same list items twice.
             replaced = [name for name in ("callbacks", "logger", "plugins") if self.config.trainer[name]]
             stored = self.start.inherited(self.stage, replaced)

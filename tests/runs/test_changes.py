@@ -11,10 +11,10 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from lit_reason.errors import CleanStop
+from lit_reason.evaluation import evaluator
 from lit_reason.grading.grader import Grader
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.sampling.server import ServerSampler
-from lit_reason.evaluation import evaluator
 from lit_reason.step.collector import Collector
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.evaluation import read_evaluation

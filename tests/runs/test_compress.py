@@ -44,15 +44,14 @@ def dawdler(tmp_path_factory):
 
 @pytest.fixture
 def sampled(monkeypatch):
-    """Each rollout that is sampled under the evaluation's temperature, as its prompt and seed."""
-    seen, sample = [], BuiltinSampler.sample
+    """Each rollout that an evaluation samples, as its prompt and seed."""
+    seen, stream = [], BuiltinSampler.stream
 
-    def counting(self, requests, sampling, progress):
-        if sampling.temperature == 0.6:
-            seen.extend((request.prompt_tokens.tobytes(), seed) for request in requests for seed in request.seeds)
-        return sample(self, requests, sampling, progress)
+    def counted(request):
+        seen.extend((request.prompt_tokens.tobytes(), seed) for seed in request.seeds)
+        return request
 
-    monkeypatch.setattr(BuiltinSampler, "sample", counting)
+    monkeypatch.setattr(BuiltinSampler, "stream", lambda self, asked, *rest: stream(self, map(counted, asked), *rest))
     return seen
 
 
