@@ -1,69 +1,134 @@
-"""scripts/gpu_check.sh at toy size, without the packages that a bare GPU machine lacks."""
+"""scripts/gpu_check.sh: each part at toy size, the faults that it must catch, and the wheels that it asks for."""
 
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import requires
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from lit_reason.kernels.devices import REFERENCE, Backend
+from lit_reason.model.policy import Policy
 
 ROOT = Path(__file__).parents[1]
+SCRIPT = ROOT / "scripts" / "gpu_check.sh"
 sys.path.insert(0, str(ROOT / "scripts"))
 
-import gpu_check  # noqa: E402
+from gpu_checking import decoding, job, memory, nccl, parity, rate  # noqa: E402
 
-MISSING = (
-    "antlr4 bitsandbytes chardet datasets jsonargparse jsonschema latex2sympy2_extended math_verify openpyxl pydantic "
-    "tenacity trl wandb"
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    with patch.dict(os.environ):  # Lightning's launcher leaves its ranks there
+        yield
+
+
+def rows(capsys):
+    """The cells of each table row that was printed, without the header."""
+    return [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][1:]
+
+
+@pytest.mark.parametrize(
+    ("command", "parts", "status"),
+    [
+        ([], "nccl rate parity pytest memory decoding job", 1),
+        (["correctness"], "nccl rate parity pytest", 1),
+        (["speed"], "memory decoding", 0),
+        (["job"], "job", 0),
+        (["sped"], "", 2),
+    ],
 )
+def test_a_command_runs_its_parts_and_goes_on_after_one_fails(command, parts, status, tmp_path):
+    (tmp_path / "scripts").mkdir()
+    script = shutil.copy(SCRIPT, tmp_path / "scripts")
+    calls = tmp_path / "calls"
+    calls.touch()
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\necho "$@" >> calls\n[ "$3" != rate ]\n')
+    python.chmod(0o755)
+    done = subprocess.run([script, *command, "--toy"], env=os.environ | {"PYTHON": str(python), "OUT": "out"})
+    assert re.findall(r"^-m (?:gpu_checking )?(\w+)", calls.read_text(), re.MULTILINE) == parts.split()
+    assert done.returncode == status
+
+
+def test_the_wheels_hold_what_the_machine_lacks():
+    wheels = set(re.search(r"constraints.txt \\(.*?)\nset ", SCRIPT.read_text(), re.DOTALL)[1].split()) - {"#", "\\"}
+    named = set(re.findall(r"[\w-]+", re.search(r"The machine needs (.*?)\.", SCRIPT.read_text(), re.DOTALL)[1]))
+    come_with_those = {"filelock", "jinja2", "numpy", "pyyaml", "tqdm"}
+    imported_on_demand = {"bitsandbytes", "datasets", "jsonschema", "openpyxl", "wandb"}
+    ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    wanted = map(Requirement, [*ours, *(line for wheel in wheels for line in requires(wheel) or ())])
+    needed = {each.name for each in wanted if not each.marker or each.marker.evaluate({"extra": "signatures"})}
+    lacking = set(map(canonicalize_name, needed)) - named - come_with_those - imported_on_demand
+    assert lacking == wheels
 
 
 @pytest.mark.slow
-def test_it_reports_parity_speed_and_a_step(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({MISSING.split()}))\n")
-    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path), "OUT": str(tmp_path)}
-    command = [ROOT / "scripts" / "gpu_check.sh", "--toy", "--trainers", "ours", "generate"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    for weights in ("merged", "unmerged"):
-        assert re.search(rf"\| {weights} \| plain torch \|.*\| agrees \|", done.stdout)
-        assert re.search(rf"\| {weights} \| plain torch \| 4 x 128 \|.*% \|", done.stdout)
-    assert "tests: passed" in done.stdout
-    assert re.search(r"gpu toy, core .* against generate: samples [\d.]+x as fast", done.stdout)
-
-
-def test_what_has_passed_is_repeated_only_after_the_code_has_changed(tmp_path):
-    for folder in ("lit_reason", "scripts", "tests"):
-        (tmp_path / folder).mkdir()
-    command = [shutil.copy(ROOT / "scripts" / "gpu_check.sh", tmp_path / "scripts"), "--toy"]
-    (python := tmp_path / "python").write_text('#!/bin/sh\necho "$@" >> calls\n')
-    python.chmod(0o755)
-    for code in ("first", "first", "second"):
-        (tmp_path / "lit_reason" / "kernel.py").write_text(code)
-        subprocess.run(command, env=os.environ | {"PYTHON": str(python), "OUT": "out"}, check=True)
-    calls = (tmp_path / "calls").read_text()
-    first, again, second = re.findall(r"--output (\S+)", calls)
-    assert (calls.count("gpu_check.py"), calls.count("pytest")) == (2, 2) and first == again != second
-
-
-def test_a_wrong_or_broken_back_end_fails_it(tmp_path, monkeypatch, capsys):
-    class Forgetful(gpu_check.REFERENCE.attention()):
+def test_parity_fails_a_wrong_or_broken_back_end(tmp_path, monkeypatch, capsys):
+    class Forgetful(REFERENCE.attention()):
         def attend(self, query, keys, values, scale, causal):
             return super().attend(query, keys, values, scale, type(causal)(window=100))
 
-    faulty = [gpu_check.Backend("forgetful", lambda: Forgetful), gpu_check.Backend("broken", lambda: None)]
-    monkeypatch.setattr(gpu_check, "backends", lambda *_: [*faulty, gpu_check.REFERENCE])
-    monkeypatch.setattr(gpu_check, "_PARITY_TOKENS", 3)
-    policy = gpu_check.random_policy(str(tmp_path), gpu_check.TOY, torch.device("cpu"))
-    assert not gpu_check.report("Parity", policy, gpu_check.Parity(policy, gpu_check.TOY))
-    verdicts = re.findall(r"\| merged \| ([\w ]+) \|.*\| (\w+) \|", capsys.readouterr().out)
-    assert verdicts == [("plain torch", "agrees"), ("broken", "FAILED"), ("forgetful", "FAILED")]
+    faulty = [Backend("forgetful", lambda: Forgetful), Backend("broken", lambda: None)]
+    monkeypatch.setattr(parity, "backends", lambda *_, **__: [*faulty, REFERENCE])
+    monkeypatch.setattr(parity, "SAMPLED_TOKENS", 6)
+    assert not parity.run(tmp_path, toy=True)
+    verdicts = [(row[1], row[-1]) for row in rows(capsys)]
+    assert verdicts == [("plain torch", "passed"), ("broken", "FAILED"), ("forgetful", "FAILED")] * 2
 
-    def off_on_the_longest_prompt(_, __, output):
-        output[0][-9:] += 0.004  # twice the limit, and half of it in the mean over all four prompts
 
-    policy.register_forward_hook(off_on_the_longest_prompt)
-    assert gpu_check.Parity(policy, gpu_check.TOY)(next(gpu_check.paths(policy)))[2:] == ["4.0e-03", "FAILED"]
+@pytest.mark.slow
+def test_the_rate_fails_where_rounding_swamps_the_step(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Policy, "copy_of_trained", lambda _: None)  # so the step is read as it is, and not magnified
+    assert not rate.run(tmp_path, toy=True)
+    [(_, _, ratios, _)] = rows(capsys)
+    assert float(ratios.split()[-1]) < 0.5
+
+
+@pytest.mark.slow
+def test_both_strategies_fit_resume_and_validate(tmp_path, capsys):
+    assert nccl.run(tmp_path, toy=True)
+    assert [row[:3] for row in rows(capsys)] == [["ddp", "4", "gloo"], ["fsdp", "4", "gloo"]]
+
+
+@pytest.mark.slow
+def test_one_rank_is_enough_to_reach_a_collective_on_a_metric(tmp_path, monkeypatch, capsys):
+    def refuse_the_metric(tensor, *_, **__):
+        if tensor.item() == 0.625:
+            raise NotImplementedError("NCCL has no back end for a CPU")
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", refuse_the_metric)
+    monkeypatch.setattr("lit_reason.module.log_results", lambda module, _: module.log("metric", 0.625, sync_dist=True))
+    assert not nccl.run(tmp_path, toy=True)
+    assert [row[-2:] for row in rows(capsys)] == [["NotImplementedError", "FAILED"]] * 2
+
+
+@pytest.mark.slow
+def test_memory_is_estimated_for_both_cards(tmp_path, capsys):
+    assert memory.run(tmp_path, toy=True)
+    whole, small = rows(capsys)
+    assert float(whole[2]) > 0
+    assert float(small[2]) == pytest.approx(0.75, abs=0.05)  # nearly all of it is CUDA's own
+
+
+@pytest.mark.slow
+def test_decoding_is_timed_each_way(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(decoding, "TOP_P", (0.9,))
+    assert decoding.run(tmp_path, toy=True)
+    ways = [(weights, compiled) for weights, _, compiled, _ in rows(capsys)]
+    assert ways == [("merged", "no"), ("unmerged", "no"), ("merged", "yes"), ("unmerged", "yes")]
+
+
+@pytest.mark.slow
+def test_the_job_goes_on_to_a_verdict(tmp_path, capsys):
+    assert job.run(tmp_path, toy=True)
+    assert "Resuming after step 3" in capsys.readouterr().err
+    assert (tmp_path / "out" / "verdict.json").is_file()
