@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from lit_reason.grading.claims import is_calculation
 from lit_reason.grading.markers import LABEL
 from lit_reason.tasks.fences import blocks
 from lit_reason.tasks.maths import MathTask
@@ -15,11 +16,11 @@ NOT_ITS_OWN = "the answer cannot be told from those of the other problems"
 
 _SENTENCE_END = re.compile(r"\s*\n\s*|(?<=[^\d\s][.!?]) +|(?<=\d[.!?]) +(?=[A-Z])|(?<=。)")
 _MENTION = re.compile(r"(?i)\b(?:(?:problem|question|answer(?=.{0,8}:))[ _#({]{0,4}|q(?=\d+\W{0,2}:))(\d{1,4})\b")
-_LIST_ITEM = re.compile(r"[\s*|(-]*(\d{1,4})(?:[.):]\**\s|\s*\|)")
 _ALL_ANSWERS = re.compile(r"(?i)\b(?:answers|results|solutions)\b[*_ ]*(?::|\Z|\bare\b)|\brespectively\b")
 _SUMMING_UP = re.compile(r"(?i)\W*(?:in |to )?(?:summar|sum up|recap|conclu|overall|all in all|altogether)")
 _LEAD_IN = re.compile(r"(?:\n+(?:[-*_=]{3,}|(?:#+ |\*\*)[A-Za-z ]*(?i:summary|answers)[A-Za-z :*]*))+\Z")
 _WORD = re.compile(r"[^\W\d]{4,}|\d+(?:\.\d+)?")
+_LAYOUT = re.compile(r"(?<=\d),(?=\d{3}\b)|(?<=\d)\.0+\b|(?<=[\"\]}][:,]) |(?<=,) (?=\")")  # of a number or of JSON
 _LAST_SENTENCES = 32  # of a section, in which a summary is looked for
 
 
@@ -83,25 +84,29 @@ class OpenSection:
         return [(start, text[start:end].strip()) for start, end in zip(starts, [*starts[1:], len(text)], strict=True)]
 
     def _starts_summary(self, index: int) -> bool:
-        """It says so, or it is short and gives the other problems' answers again."""
+        """It brings up another problem's answer, or it begins a short list of all the answers."""
         start, sentence = self._sentences[index]
         rest = self.text[start:]
         others = self._other_answers
-        if _ALL_ANSWERS.search(sentence) and any(_holds(rest, answer) for answer in others):
-            return True
-        # A number that the question gives, or that the working has reached, may be another's answer by chance.
-        own_text = f"{self.questions[self.position]} {self.text[:start]}"
-        news = [answer for answer in others if _holds(rest, answer) and not _holds(own_text, answer)]
-        if news and _SUMMING_UP.match(sentence):
-            return True
-        closing = [text for _, text in self._sentences[index:]]
-        if len(closing) > len(self.questions) + 2 or "=" in rest or not all(_holds(rest, each) for each in others):
+        if not any(_holds(rest, answer) for answer in others):
             return False
-        numbers = [int(item[1]) for item in map(_LIST_ITEM.match, self.text[start:].splitlines()) if item]
-        if len(news) > 1 or numbers == list(range(1, len(self.questions) + 1)):
+        if _ALL_ANSWERS.search(sentence):
             return True
-        earlier = self.answer_before(start) if news or self.answers[self.position] in others else None
-        return earlier is not None and _holds(rest, earlier)
+        if self._brings_up_another(start, sentence):
+            return self.answer_before(start) is not None
+        is_short = len(self._sentences) - index <= len(self.questions) + 2 and "=" not in rest
+        took_another = any(_holds(self.answers[self.position] or "", answer) for answer in others)
+        earlier = self.answer_before(start) if is_short and took_another else None
+        return earlier is not None and all(_holds(rest, answer) for answer in (earlier, *others))
+
+    def _brings_up_another(self, start: int, sentence: str) -> bool:
+        """A number that the question gives, or that the working reaches, may be another's answer by chance."""
+        own_text = f"{self.questions[self.position]} {self.text[:start]}"
+        news = {answer for answer in self._other_answers if _holds(sentence, answer) and not _holds(own_text, answer)}
+        foreign = (_words(sentence) & _words(" ".join(self.questions))) - _words(own_text) - news
+        if is_calculation(sentence):
+            return bool(news) and any(word[0].isdigit() for word in foreign)
+        return bool(news and (foreign or own_text.endswith("\n") or _SUMMING_UP.match(sentence)))
 
 
 def open_sections(
@@ -135,7 +140,8 @@ def without_doubtful_answers(
 
 
 def _holds(text: str, answer: str) -> bool:
-    return re.search(rf"(?<!\w)(?<!\d[.,]){re.escape(answer)}(?!\w|[.,]\d)", text) is not None
+    written = re.escape(_LAYOUT.sub("", answer))
+    return re.search(rf"(?<!\w)(?<!\d\.){written}(?!\w|\.\d)", _LAYOUT.sub("", text)) is not None
 
 
 def _words(text: str) -> set[str]:

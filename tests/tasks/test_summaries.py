@@ -65,6 +65,28 @@ def test_an_answer_stands_only_if_it_is_the_same_without_the_text_about_others(t
     assert answers(task, text, count) == expected
 
 
+@pytest.mark.parametrize(
+    "closing",
+    [
+        "So Bob has 7 pets and Ann has $4,000 left.",
+        "And Ann keeps 5200 - 1200 = 4000.",
+        "The answer to the first problem is 4000.",
+    ],
+)
+def test_another_problems_answer_is_known_however_it_comes_up(closing):
+    task = make_task("number")
+    questions = ["Ann earns 5200 and pays 1200. What is left?", "Bob has 3 cats and 4 dogs. How many pets?"]
+    text = f"{H1}5200 - 1200 = 4000.{H2}3 + 4 = 7 pets.\n\n{closing}"
+    pieces = without_doubtful_answers(text, task, questions, task.read(text, 2, questions=questions)[0], False, False)
+    assert [(each.answer, each.draft) for each in pieces] == [("4000", None), (None, "7")]
+
+
+def test_a_closing_list_of_all_the_answers_is_nobodys_answer():
+    values = f'{H1}{{"a":1}}{H2}{{"b":2}}\n\nAll together:\n[{{"a":1}},{{"b":2}}]'
+    assert answers(make_task("json"), values, 2) == ['{"a": 1}', None]
+    assert answers(make_task("choice"), f"{H1}A{H2}B\n\nFinal answer: A, B", 2) == ["A", None]
+
+
 def test_predict_asks_again_alone_an_evaluation_counts_no_answer_and_training_credits_the_problems_own():
     with FaultyServer(lambda prompt: PACKED if "apples" in prompt else "17") as server:
         sampler = ServerSampler(server.url, route="chat")
@@ -72,10 +94,8 @@ def test_predict_asks_again_alone_an_evaluation_counts_no_answer_and_training_cr
             found = predictor.predict(QUESTIONS)
         collector, stop_ids = collector_for(server)
         collector.task = make_task("number")
-        prompts = [Prompt(tuple(Problem(question, "17") for question in QUESTIONS), seed=0)]
-        evaluated, trained = (
-            collector.collect(prompts, 1, lambda _: 999, Sampling(1, 1, stop_ids), drafts=drafts)[0]
-            for drafts in (False, True)
-        )
+        prompt = Prompt(tuple(Problem(question, "17") for question in QUESTIONS), seed=0)
+        ((_, reply),) = collector.stream([(0, prompt)], lambda _: 999, Sampling(1, 1, stop_ids), lenient=False)
+        evaluated, trained = (next(collector.grade([[reply]], drafts)) for drafts in (False, True))
     assert [(each.answer, each.attempts) for each in found] == [("15", 1), ("16", 1), ("17", 2)]
     assert (evaluated.answers, trained.answers) == ((("15", "16", None),), (("15", "16", "17"),))
