@@ -11,12 +11,12 @@ from lightning.pytorch import LightningDataModule
 
 from lit_reason.data.clusters import are_related, clustered
 from lit_reason.data.columns import Column, listed
-from lit_reason.data.grouping import Mixture, TrainingPrompts, evaluation_prompts
+from lit_reason.data.grouping import Mixture, TrainingPrompts
 from lit_reason.data.holdout import HOLDOUT, Holdout, HoldoutRule
 from lit_reason.data.questions import QuestionTable
 from lit_reason.data.sources import ProblemSet, read_problems
 from lit_reason.errors import UserError, require
-from lit_reason.records import EvalPrompt, Problem, Prompt, StepPrompts, copy_key
+from lit_reason.records import Problem, Prompt, StepPrompts, copy_key
 from lit_reason.seeds import derive_seed
 from lit_reason.settings import EvalProtocol
 from lit_reason.tasks import MathTask, Task
@@ -64,11 +64,6 @@ class _Batches:
 
     def __iter__(self) -> Iterator[Any]:
         return self.batches()
-
-
-class _CountedBatches(_Batches):
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
 
 
 class ProblemDataModule(LightningDataModule):
@@ -295,14 +290,11 @@ class ProblemDataModule(LightningDataModule):
         trainer: Any = self.trainer
         return _Batches(lambda: (StepPrompts(n, self.prompts(n)) for n in itertools.count(trainer.global_step)))
 
-    def val_dataloader(self) -> _Batches:
-        """One batch with every prompt, as an evaluation streams its rollouts."""
-        prompts: list[EvalPrompt] = []
-        for name, problems in self.eval_sets.items():
-            prompts += evaluation_prompts(name, problems, self.protocol.problems_per_prompt, self.seed)
-        return _CountedBatches(lambda: iter([prompts] if prompts else []))
+    def val_dataloader(self) -> range:
+        """One step does the whole evaluation, which streams its own prompts."""
+        return range(1 if self.eval_sets else 0)
 
-    def test_dataloader(self) -> _Batches:
+    def test_dataloader(self) -> range:
         return self.val_dataloader()
 
     def transfer_batch_to_device(self, batch: object, device: object, dataloader_idx: int) -> object:
