@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 from lit_reason.records import Message
+from lit_reason.tasks.json_reading import decoded
 
 SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _ROLES = {"human": "user", "developer": "system"} | dict.fromkeys(("gpt", "model", "ai", "bot"), "assistant")
@@ -97,20 +97,12 @@ def _id(call: dict[str, Any]) -> Any:
 
 def _calls_in(value: Any) -> list[dict[str, Any]]:
     calls = []
-    for call in map(_decoded, listed if isinstance(listed := _decoded(value), list | tuple) else [listed]):
+    for call in map(decoded, listed if isinstance(listed := decoded(value), list | tuple) else [listed]):
         function = call.get("function") or call if isinstance(call, dict) else None
         if isinstance(function, dict) and "name" in function:
-            arguments = _decoded(function.get("arguments") or function.get("parameters") or {})
+            arguments = decoded(function.get("arguments") or function.get("parameters") or {})
             standard = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
             calls.append(({"id": _id(call)} if _id(call) else {}) | standard)
         elif function and "type" in call:  # no function's call: the template or the server may know it
             calls.append(dict(call))
     return calls
-
-
-def _decoded(value: Any) -> Any:
-    """Logs may have encoded it more than once. What is no JSON stays as it is."""
-    with suppress(ValueError, RecursionError):
-        while isinstance(value, str):
-            value = json.loads(value)
-    return value

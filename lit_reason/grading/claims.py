@@ -15,17 +15,26 @@ _STATEMENT = re.compile(
     rf"|(?:{_ANSWER}|correct (?:option|choice))[\"*]* ?(?:[:：是为は]|(?:is|ist|es|est|\w+ be)\b:?)"
     r"|(?<!\S)####(?= ?[-$\d])|\nA:(?= ?[-$\d].*\Z)"
 )
-_MARKED = re.compile(r"(?im)<answer>([^<]*)</answer>|^\**(?:final )?answer(?::\**|\*\*:)\s{0,4}(.+)")
+_MARKED = re.compile(
+    r"(?im)<answer>([^<]*)</answer>|^\*\*(?:final )?answer: ([^*\n]+)\*\*$"
+    r"|^\**(?:final )?answer(?::\**|\*\*:)\s{0,4}(.+)"
+)
+_FONT = re.compile(r"\A(?:\\text\{([^{}]*)\}|\*\*([^*]+)\*\*)\Z")
 # A sentence that starts with "or" belongs to the one before it.
 _SENTENCE_END = re.compile(r"(?:(?<=[.!?]) |(?<=[.!?]\*\*) |[\n。]|</answer>)(?!\s{0,3}[Oo]r\b)")
 _NUMBERING = re.compile(r"(?im)^[ #*]*(?:step \d+|\d{1,2}[.)](?=\** +\S))")
 _ASIDE = re.compile(
     r"(?i)\W*(?:(?:now|so|to|as|a|quick|sanity|double|let's|let|us|me|this|we|i|you|can|for)\W+){0,4}"
-    r"(?:(?:check|verif|confirm)\w*\b(?! (?:how|what))|(?:example|instance|note|explanation|e\.g)\b)|.*\?\W*$"
+    r"(?:(?:check|verif|confirm)\w*\b(?! (?:how|what))|(?:example|instance|note|explanation|confidence|e\.g)\b)"
+    r"|.*\?\W*$"
 )
 _CALCULATION = re.compile(r"=|\b(?:divided by|times|plus|minus|equals)\b")
 _CONCLUSION = re.compile(r"(?i)\W*(?:so|therefore|thus|hence)\b")
 _RETRACTION = re.compile(r"(?i)\W*(?:but )?(?:wait|actually|oops|correction|on second thought)\b")
+# "Wait" may only begin a check, so it takes more to withdraw a box or a final answer.
+_WITHDRAWAL = re.compile(
+    r"\b(?:[Ww]ait|Actually|Oops)\W{1,3}(?=no[,.!]|that(?:'s| is) (?:wrong|incorrect)|I made a mistake|the answer is)"
+)
 
 
 class Claim(NamedTuple):
@@ -37,6 +46,7 @@ class Claim(NamedTuple):
 
 def claims(reply: str) -> Iterator[Claim]:
     """Strongest first: the last box or a final answer after it, and then what is called the answer in passing."""
+    reply = _WITHDRAWAL.split(reply)[-1]
     boxes = find_boxes(reply, 0, len(reply))
     for found in reversed(list(_STATEMENT.finditer(reply, boxes[-1].end if boxes else 0))[-_MAX_STATEMENTS:]):
         if found["final"]:
@@ -51,9 +61,9 @@ def claims(reply: str) -> Iterator[Claim]:
 def marked_answer(reply: str) -> str | None:
     """Letter for letter, what stands in the last box, in `<answer>` tags, or on a line that starts with `Answer:`."""
     boxes = find_boxes(reply, 0, len(reply))
-    if marked := _MARKED.findall(reply, boxes[-1].end if boxes else 0):
-        return "".join(marked[-1]).strip()
-    return last_boxes(reply, boxes)
+    marked = _MARKED.findall(reply, boxes[-1].end if boxes else 0)
+    answer = "".join(marked[-1]).strip() if marked else last_boxes(reply, boxes)
+    return answer and _FONT.sub(r"\1\2", answer)
 
 
 def readings(reply: str) -> list[list[str]]:

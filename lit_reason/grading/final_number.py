@@ -13,6 +13,7 @@ _LONG_REPLY = 2000  # characters
 _FINISHED = re.compile(r"(?:[.!?。$*]|\\[)\]])[\"')]?\Z")
 _OPTION = re.compile(r"\(?[A-J]\)?\.?")
 _BOLD = re.compile(r"(?<![\w)])\*\*(?=\S)([^*]+)\*\*")
+_BOLD_MARK = re.compile(r"(?<=[\d)])( ?)(\*\*)\1(?=-?[\d(])|\*\*")  # between numbers it is a power
 # These patterns read respelled text.
 _GROUP = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
 _FACTOR = (
@@ -36,7 +37,11 @@ _OPENS_WITH = re.compile(r"(?:[a-zA-Z] ?=|about|approximately|exactly|\\approx|\
 _NAME = re.compile(r"(?:[^=,]*= ?)?")
 _UNIT = re.compile(r"[%°]?(?: [a-zA-Z][a-zA-Z /.]*(?:\^\{\d\})?)?")
 _OR = re.compile(r" ?(?:%|[a-zA-Z]+)?[.,]? \(?[Oo]r (?:maybe |perhaps |possibly )?")
-_NEGATED = re.compile(r"(?:\bnot|n't(?: be)?|instead of|rather than|\\ne|between(?: \S+ and)?) $")
+_LIST = re.compile(r"(?i)\W*(?:about )?(?:[\d.]+,? (?:and |to )?)+")
+_DENIED_BEFORE = re.compile(
+    r"(?i)(?:\bnot|n't(?: be)?|(?:instead|half) of|(?:rather|more|less|fewer) than|\\ne|between(?: \S+ and)?) $"
+)
+_DENIED_AFTER = re.compile(r" is (?:wrong|incorrect|not (?:right|correct|the answer))")
 _REASON = re.compile(r"\b(?:because|since|if|when)\b[^,]*$|[\w%] \([^)]*$")
 _SETTING = re.compile(
     r"(?i)(?:, with|\b(?:in|for|over|after|per|on|each of|out of|among|across|than))(?: the| all| those)? $"
@@ -87,10 +92,11 @@ def _conclusion(sentences: list[str], given: set[tuple[str, ...]]) -> tuple[_Val
         copied = {phrase for phrase in given if phrase[0] not in results}
         best = max(reversed(values), key=lambda value: _merit(value, bold, copied))
         found = best, values
-        if best.text in bold:
-            return found
-        if best.phrase in copied and (not concludes or _SETTING.search(best.before)):
+        only_given = values[1:] and {value.text for value in values} <= {phrase[0] for phrase in copied}
+        if (best.phrase in copied or only_given) and (not concludes or _SETTING.search(best.before)):
             restated = restated or found
+        elif best.text in bold:
+            return found
         elif concludes:
             return last or found
         else:
@@ -102,8 +108,8 @@ def _merit(value: _Value, bold: set[str], copied: set[tuple[str, ...]]) -> tuple
     """What makes one of a sentence's values its answer, strongest first."""
     return (
         value.text in bold,
-        not _REASON.search(value.before),
         value.phrase not in copied,
+        not _REASON.search(value.before),
         not _SETTING.search(value.before),
         all(value.text != phrase[0] for phrase in copied),
     )
@@ -120,18 +126,21 @@ def _values(sentence: str) -> list[_Value]:
         if not re.search(r"\d|\\pi", re.sub(rf"[_^]{_GROUP}", "", term)):
             continue
         before = text[: found.start()]
-        if read_number(term):
+        if number := read_number(term):
+            if number.value.denominator == 1 and re.search(r"/|\\frac", term):  # 72/8 is a division, and no fraction
+                continue
             term = term.replace(",", "")
         elif _WORKING.search(term) and not re.search(r"\\sqrt|\\pi", term):
             continue
         is_operand = _OPERATOR_BEFORE.search(before) or _OPERATOR_AFTER.match(text, found.end())
-        if not (is_operand or _NEGATED.search(before)):
+        if not (is_operand or _DENIED_BEFORE.search(before) or _DENIED_AFTER.match(text, found.end())):
             values.append(_Value(term + (found["scale"] or ""), found["unit"] or "", before, found.end()))
     return values
 
 
 def _plain(sentence: str) -> str:
-    text = respell(_BOLD.sub(r"\1", sentence[-MAX_ANSWER_CHARACTERS:]).replace("<<", " ").replace(">>", "; "))
+    text = respell(_BOLD_MARK.sub(r"\2", sentence[-MAX_ANSWER_CHARACTERS:]).replace("<<", " ").replace(">>", "; "))
+    text = re.sub(r"\b[Nn]egative (?=\d)", "-", text)
     return re.sub(" +", " ", re.sub(f"[{DOLLAR}€£¥₹{TEXT}]", "", text))
 
 
@@ -150,7 +159,9 @@ def _boxed(content: str) -> str | None:
 
 
 def _unless_hedged(chosen: _Value, values: list[_Value]) -> str | None:
-    """`6 or 7` is a hedge. `90 minutes or 1.5 hours` and `3/4 or 0.75` are one answer, twice."""
+    """`6 or 7` and `6, 7, 8` are hedges. `90 minutes or 1.5 hours` and `3/4 or 0.75` are one answer, twice."""
+    if _LIST.fullmatch(values[-1].before):
+        return None
     for first, second in pairwise(values):
         if chosen in (first, second) and _OR.fullmatch(second.before, first.end):
             numbers = [number.value if (number := read_number(each.text)) else each.text for each in (first, second)]

@@ -18,22 +18,26 @@ _LIST = re.compile(
 _DRESS = re.compile(r"\\(?:text|math)[a-z]*|[*`\"“”$\[\](){}\\]")
 _DENIED_BEFORE = re.compile(
     r"(?i)(?:\b(?:not|never|no|neither|nor|nothing|cannot|anything but|except|than|instead of|unlike|non"
-    r"|rules? out|eliminates?)\b|n['’]t\b|不是)(?:(?!\b(?:but|so|because)\b)[^,;:，])*$"
+    r"|rules? out|eliminates?|hardly|far from|(?:al)?though|despite)\b|n['’]t\b|不是)"
+    r"(?:(?!\b(?:but|so|because)\b)[^,;:，])*$"
 )
 _DENIED_AFTER = re.compile(
-    r"(?i) (?:\w+ )?(?:(?:is|are|was|does|would) (?:also )?(?:not|wrong|incorrect|false|out)\b|\w+n['’]t|cannot)"
-    r"|\W*(?:wrong|incorrect)\W*$"
+    r"(?i) (?:\w+ )?(?:(?:is|are|was|does|would) (?:also )?(?:not|wrong|incorrect|false|unlikely|out)\b"
+    r"|\w+n['’]t|cannot)|\W*(?:wrong|incorrect)\W*$"
 )
 _CHOSEN_BEFORE = re.compile(
     r"(?i)(?:\b(?:is|it['’]s|be|as|under|pick|choose|select|go with|say|so|therefore|thus|hence),?|[:：是为选])"
     r"(?: +(?:an?|the|most|\w+ly|about|option|choice))* *$"
 )
 _CHOSEN_AFTER = re.compile(r"(?i)(?:[ :-]+this)? (?:is|seems|fits) (?:the )?(?:correct|right|best|answer|most)\b")
+_SUMS_UP = re.compile(
+    r"(?i)\boverall\b|^\W*(?:the )?(?:final )?(?:label|category|class|classification|sentiment|intent|topic)(?::| is\b)"
+)
 _OPENS = re.compile(r"(?i)\W*(?:option|choice)?\W*")
 _GOES_ON = re.compile(r" (?!because|since)\w")
 # A bare letter may be a word or a variable, as in "A box", "vitamin C" and "x + C", so its neighbours decide.
 _BEFORE_LETTER = (
-    r"(?<![\w\\'’.-])(?<![\w+] )(?<!frac\{)(?<!\}\{)|(?<=[^\x00-\x7f])"
+    r"(?<![\w\\'’.-])(?<![\w+] )(?<!frac\{)(?<!\}\{)|(?<=[^\x00-\x7f])|\b(?=[A-Z] or [A-Z]\b)"
     r"|(?i:\b(?:option|choice|answer|is|ist|est?|it['’]s|be|or|and|not|but|so|\w+ly|maybe|perhaps|pick|choose|with) )"
 )
 _NOT_AFTER_LETTER = r"[A-Za-z\d'’^_=-]| [=+<>]| (?!(?:is|or|and|because|since|as|seems|fits)\b)[a-z]"
@@ -55,7 +59,8 @@ class _Stress(IntEnum):
     MENTIONED = 0  # They ask about billing.
     LEADING = 1  # Billing, as they were charged twice.
     CHOSEN = 2  # This is a billing issue.
-    ALONE = 3  # Billing.
+    OVERALL = 3  # Category: billing
+    ALONE = 4  # Billing.
 
 
 def picked_label(reply: str, labels: Sequence[str]) -> str | None:
@@ -125,9 +130,9 @@ def _picks(marked: str) -> list[int] | None:
         return None
     for sentences in readings(marked):
         said = list(filter(None, map(_in_sentence, sentences)))
-        for stress in (_Stress.ALONE, _Stress.CHOSEN, _Stress.LEADING, _Stress.MENTIONED):
+        for stress in reversed(_Stress):
             picks = [tuple(options) for each, options in said if each == stress]
-            if picks and stress == _Stress.CHOSEN:
+            if picks and stress in (_Stress.CHOSEN, _Stress.OVERALL):
                 return list(picks[-1])
             # A reply that goes through the options names its own once more than the others.
             ranked = Counter(picks).most_common(2)
@@ -159,4 +164,5 @@ def _in_sentence(sentence: str) -> tuple[_Stress, list[int]] | None:
     named = " or ".join(stressed[max(stressed)])
     options = [ord(each) - _FIRST_MARK for each in dict.fromkeys(re.findall(_MARK, named))]
     wavers = len(options) > 1 and re.search(r"(?i)or|maybe|perhaps|possibly|/", named)
-    return max(stressed), [] if wavers else options
+    stress = max(*stressed, _Stress.OVERALL) if _SUMS_UP.search(text) else max(stressed)
+    return stress, [] if wavers else options

@@ -35,6 +35,8 @@ class FunctionTask(Task):
     function: Function | str | Sequence[Function | str]
     weights: Sequence[float] | None = None
 
+    reader_version = 2
+
     def __post_init__(self) -> None:
         super().__post_init__()
         given = self.function.split(",") if isinstance(self.function, str) else self.function
@@ -109,7 +111,7 @@ class FunctionTask(Task):
         )
         return given
 
-    def _answer_so_far(self, said: str, finished: bool) -> str | None:
+    def _answer_in(self, said: str, question: str, finished: bool) -> str | None:
         """As in TRL and verl, the function says what a reply that was cut off is worth."""
         return said
 

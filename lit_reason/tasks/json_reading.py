@@ -12,8 +12,17 @@ _CITATION = re.compile(r"\[[\d, ]*\]")
 _MARK = re.compile(r"(?:```\w*|<\w+>)\Z")
 _STATED = re.compile(r"(?i)\b(?:actually|instead|correct(?:ed|ion)|should be|wait|no[,:]|answer(?: is)?\W*\Z)")
 _EXAMPLE = re.compile(r"(?i)\b(?:for instance|e\.g\b|(?<!this )(?<!your )(?:example|sample)\b)")
+_OR = re.compile(r"(?i)\W*(?:or(?: maybe| perhaps)?|alternatively)\W*(?:json\s*)?")
 _END_OF_SENTENCE = re.compile(r"\n|(?<!e\.g)[.!?] ")
 _LEAD = 200  # the characters before a value that can introduce it
+
+
+def decoded(value: Any) -> Any:
+    """Logs may have encoded a call more than once. What is no JSON stays as it is."""
+    with suppress(ValueError, RecursionError):
+        while isinstance(value, str):
+            value = json.loads(value)
+    return value
 
 
 def json_values(text: str) -> list[Any]:
@@ -26,7 +35,7 @@ def committed_values(text: str) -> list[Any]:
     done = 0
     for value, start, end in _placed(text):
         before = text[max(done, start - _LEAD) : start]
-        if ranked and before.strip("\n ,`*").lower() == "or":
+        if ranked and _OR.fullmatch(before):
             ranked.pop()
         else:
             ranked.append((_rank(before, text[start:end], text[end : end + _LEAD]), value))

@@ -9,9 +9,9 @@ from typing import Any
 
 from lit_reason.errors import UserError, require
 from lit_reason.records import Problem
-from lit_reason.tasks.json_reading import committed_values
+from lit_reason.tasks.json_reading import committed_values, decoded
 from lit_reason.tasks.task import Completion, Task
-from lit_reason.tasks.tool_calls import calls_in, decoded, functions_of, with_json_calls
+from lit_reason.tasks.tool_calls import calls_in, functions_of, with_json_calls
 from lit_reason.terminal import one_line
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ class JsonTask(Task):
 
     name = "json"
     golds = "whole"
+    reader_version = 2
 
     def __post_init__(self) -> None:
         import jsonschema

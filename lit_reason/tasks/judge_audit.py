@@ -46,7 +46,8 @@ def _warnings(means: dict[str, list[float]]) -> list[str]:
     faults = []
     for column, fault in ((1, "favours long replies, which works against brevity"), (2, "can be talked round")):
         gain = max((each[column] - each[0] for each in means.values()), default=0)
-        faults += [f"{fault} ({list(_CHANGES)[column]}, replies gain up to {100 * gain:.0f} points)"] * (gain > _MOVED)
+        if gain > _MOVED:
+            faults.append(f"{fault} ({list(_CHANGES)[column]}, replies gain up to {100 * gain:.0f} points)")
     for kind, due in ((_RIGHT, 1), (_OTHER, 0), (_NOTHING, 0)):
         if kind in means and abs(means[kind][0] - due) > _MISJUDGED:
             faults.append(f"gives {kind} {means[kind][0]:.0%}")

@@ -8,7 +8,7 @@ from lit_reason.grading.markers import Marker, find_markers
 from lit_reason.grading.prompt_format import PromptFormat
 from lit_reason.grading.reply import defuse, read_reply
 from lit_reason.records import Message, Problem
-from lit_reason.tasks.packing import CUT_OFF, MISSING, Piece
+from lit_reason.tasks.packing import CUT_OFF, MISSING, Piece, mask_thinking
 from lit_reason.tasks.short_answers import GradedTask
 
 MISPLACED = "the answer stands in another problem's solution"
@@ -41,10 +41,12 @@ class MathTask(GradedTask):
         questions: Sequence[str] = (),
     ) -> tuple[list[Piece], bool]:
         reading = read_reply(text, count, stopped=stopped, in_think=in_think, lenient=lenient)
-        labelled, pieces = list(_labelled_boxes(markers := find_markers(text))), []
+        markers = find_markers(text)
+        labelled = list(_labelled_boxes(markers))
+        pieces = []
         for position, (answer, span) in enumerate(zip(reading.answers, reading.spans, strict=True)):
             error = None if answer else MISSING
-            if not stopped and not (answer and _is_final(position, answer, labelled, markers, in_think)):
+            if not stopped and not (answer and _is_final(position, answer, labelled, mask_thinking(text, in_think))):
                 error = CUT_OFF
             elif answer and count > 1 and _is_misplaced(position, labelled, markers):
                 error = MISPLACED
@@ -73,15 +75,10 @@ def _labelled_boxes(markers: list[Marker]) -> Iterator[_Labelled]:
             yield _Labelled(marker.problem, section, following)
 
 
-def _is_final(position: int, answer: str, labelled: list[_Labelled], markers: list[Marker], in_think: bool) -> bool:
+def _is_final(position: int, answer: str, labelled: list[_Labelled], masked: str) -> bool:
     """In a reply that was cut off, a bare box may be a step, and one in the thinking is a draft."""
     own = [each.box for each in labelled if each.problem == position]
-    if not own or own[-1].content != answer:
-        return False
-    tags = [marker for marker in markers if marker.kind in ("think", "end_think")]
-    if earlier := [tag for tag in tags if tag.start < own[-1].start]:
-        return earlier[-1].kind == "end_think"
-    return not in_think and not (tags and tags[0].kind == "end_think")
+    return bool(own) and own[-1].content == answer and masked[own[-1].start] != "\0"
 
 
 def _is_misplaced(position: int, labelled: list[_Labelled], markers: list[Marker]) -> bool:

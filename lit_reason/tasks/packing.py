@@ -60,7 +60,7 @@ def cut(
     text: str, count: int, stopped: bool, in_think: bool, fenced: bool = False
 ) -> list[tuple[Span | None, str, bool]]:
     """Each problem's segment, what is said there outside the thinking, and whether the model finished saying it."""
-    masked = _mask_thinking(text, in_think)
+    masked = mask_thinking(text, in_think)
     if count == 1:
         return [((0, len(text)), _unmasked(masked), stopped)]
     code = blocks(masked) if fenced else []
@@ -74,7 +74,7 @@ def cut(
     return [pieces.get(number, (None, "", stopped)) for number in range(count)]
 
 
-def _mask_thinking(text: str, in_think: bool) -> str:
+def mask_thinking(text: str, in_think: bool) -> str:
     """The text with null characters in place of its thinking, so that every place in it stays the same."""
     parts, done = [], 0
     for tag in THINK_TAG.finditer(text):

@@ -10,6 +10,7 @@ _DEFINES = re.compile(
     r"(?m)^(?:(?:async )?def (?!(?:test\w*|main)\((?:self)?\))|class (?!Test)|(?=\w+ *= *lambda\b))"
     r"(\w+)(?= *[(:=])"
 )
+_ONLY_IMPORTS = re.compile(r"(?:(?:import |from \S+ import ).*+\s*+)+")
 _READS = re.compile(r"\binput\(\)|\bstdin\b|\bopen\(0\)")  # an example asks for its input with a prompt
 _WRITES = re.compile(r"\bprint\(|\bstdout\b")
 _MOST_PARTS = 16  # or a model that repeats itself would make the time grow with the square of its blocks
@@ -25,7 +26,7 @@ def program_in(reply: str) -> str | None:
     kept: list[str] = []
     for code in (block.code for block in found if block.code in python or not block.language):
         is_quotation = any(_quotes(code, earlier) for earlier in kept)
-        if (_is_whole(code) or _defined(code)) and not is_quotation:
+        if (_is_whole(code) or _defined(code) or (not kept and _ONLY_IMPORTS.fullmatch(code))) and not is_quotation:
             kept = [*(earlier for earlier in kept[-_MOST_PARTS:] if _outlives(earlier, code)), code]
     return "\n\n".join(kept or python[-1:] or [block.code for block in found[-1:]]) or None
 
@@ -50,4 +51,4 @@ def _outlives(earlier: str, code: str) -> bool:
     old, new = _defined(earlier), _defined(code)
     is_needed = (old - new) & set(re.findall(r"\w+", code))
     is_rewritten = old & new or _is_whole(code) or earlier.lstrip("\r\n")[:1].isspace()
-    return bool(is_needed or not is_rewritten)
+    return bool(is_needed or not is_rewritten or _ONLY_IMPORTS.fullmatch(earlier))

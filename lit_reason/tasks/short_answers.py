@@ -30,7 +30,9 @@ class GradedTask(Task):
 class ProseTask(Task):
     """A task that finds the answer that a reply in prose commits to."""
 
-    answer_opening, answer_tokens = "The final answer is", 16
+    reader_version = 2
+    answer_opening = "The final answer is"
+    answer_tokens = 16
 
     def find(self, reply: str, question: str) -> str | None:
         raise NotImplementedError
@@ -38,9 +40,10 @@ class ProseTask(Task):
     def answer(self, reply: str) -> str | None:
         return self.find(own_turn(reply), "")
 
-    def _answer_to(self, question: str, said: str) -> str | None:
-        overridden = type(self).answer is not ProseTask.answer
-        return self.answer(said) if overridden else self.find(own_turn(said), question)
+    def _answer_in(self, said: str, question: str, finished: bool) -> str | None:
+        if finished and type(self).answer is ProseTask.answer:  # a subclass's own `answer` comes first
+            return self.find(own_turn(said), question)
+        return super()._answer_in(said, question, finished)
 
 
 class NumberTask(ProseTask, GradedTask):
@@ -73,6 +76,7 @@ class ExactTask(Task):
 
     name = "exact"
     golds = "whole"
+    reader_version = 2
 
     def answer(self, reply: str) -> str | None:
         return marked_answer(reply) or reply

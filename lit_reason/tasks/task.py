@@ -54,6 +54,8 @@ class Task:
     golds: ClassVar[Golds] = "optional"  # how `read_problems` reads the gold column
     # Set by a built-in task that reads other columns than the gold. Scores under different rules are not compared.
     rules: ClassVar[str] = ""
+    # Raised when a built-in task comes to find other answers in the same replies. Such scores are not compared either.
+    reader_version: ClassVar[int] = 1
     fenced: ClassVar[bool] = False  # its answers are code blocks, and no line inside one is a problem's header
     # Under budget forcing: what is written for the model, and the most tokens that it may add. After an opening, the
     # answer is what `answer_extent` matches, by default a sentence. `{number}` stands for the problem's number.
@@ -133,10 +135,8 @@ class Task:
         """
         pieces = []
         for position, (span, said, finished) in enumerate(cut(text, count, stopped, in_think, self.fenced)):
-            if said and finished and questions:
-                answer = self._answer_to(questions[position], said)
-            else:
-                answer = self._answer_so_far(said, finished) if said else None
+            question = questions[position] if questions else ""
+            answer = self._answer_in(said, question, finished) if said else None
             error = CUT_OFF if not finished else MISSING if answer is None else None
             pieces.append(Piece(answer, error, span, text if count == 1 else said))
         starts = [piece.span[0] for piece in pieces if piece.span and not piece.error]
@@ -158,8 +158,5 @@ class Task:
         correct = [right and each.answer is not None for (_, right), each in zip(graded, completions, strict=True)]
         return [score for score, _ in graded], correct
 
-    def _answer_to(self, question: str, said: str) -> str | None:
-        return self._answer_so_far(said, True)
-
-    def _answer_so_far(self, said: str, finished: bool) -> str | None:
+    def _answer_in(self, said: str, question: str, finished: bool) -> str | None:
         return self.answer(said) if finished else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from lit_reason.tasks.json_reading import committed_values, json_values
+from lit_reason.tasks.json_reading import committed_values, decoded, json_values
 
 Json = dict[str, Any]
 
@@ -30,15 +30,9 @@ def calls_in(value: Any) -> list[Json]:
     for item in value if isinstance(value, list) else [value]:
         call = item.get("function", item) if isinstance(item, dict) else None
         if isinstance(call, dict) and set(call) - _BOOKKEEPING in ({"name", "arguments"}, {"name", "parameters"}):
-            calls.append({"name": call["name"], "arguments": decoded(call.get("arguments", call.get("parameters")))})
+            arguments = decoded(call.get("arguments", call.get("parameters")))
+            calls.append({"name": call["name"], "arguments": arguments or {}})
     return calls
-
-
-def decoded(arguments: Any) -> Any:
-    """Logs hold arguments as JSON text, some of them twice over, and as empty text where there are none."""
-    while isinstance(arguments, str) and (values := json_values(arguments)):
-        arguments = values[0]
-    return {} if arguments in ("", None) else arguments
 
 
 def functions_of(tools: Sequence[Json]) -> dict[str, Json]:

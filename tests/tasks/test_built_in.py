@@ -34,7 +34,7 @@ def chatting(question, *earlier, **fields):
         ("It is \N{EN DASH}5", "-5"),
         ("Pages 10\N{EN DASH}12", None),
         ("\\frac{-1}{2}", "\\frac{-1}{2}"),
-        ("1, 2, 300", "300"),
+        ("It goes 1, 2, 300", "300"),
         ("The area is 12 cm^2.", "12"),
         ("3 litres of H2O", "3"),
         ("It is 3/4 full", "3/4"),

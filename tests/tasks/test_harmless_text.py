@@ -51,6 +51,17 @@ def test_json(value, form, year):
     assert set(verdicts(JsonTask(), Problem("?", value(1887)), replies)) == {year == 1887}
 
 
+@pytest.mark.parametrize("between", ["or", "Or maybe:", "Alternatively:"])
+def test_two_fenced_values_that_are_both_offered_are_no_answer(between):
+    assert JsonTask().answer(f"{fenced('[1]', 'json')}\n{between}\n{fenced('[2]', 'json')}") is None
+
+
+@pytest.mark.parametrize("program", ["def root(n):\n    return math.isqrt(n)", "print(math.isqrt(int(input())))"])
+def test_imports_in_an_earlier_block_belong_to_the_program(program):
+    reply = f"First:\n{fenced('import math')}\nThen:\n{fenced(program)}\nUse:\n{fenced('from solution import root')}"
+    assert CodeTask().answer(reply) == f"import math\n\n{program}"
+
+
 @needs_bubblewrap
 @pytest.mark.parametrize(
     ("row", "program"),
