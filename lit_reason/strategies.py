@@ -65,7 +65,8 @@ class ShardedStrategy(ModelParallelStrategy):
         return {}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        (rest, tensors), local = take_sharded(checkpoint), "://" not in str(filepath)
+        rest, tensors = take_sharded(checkpoint)
+        local = "://" not in str(filepath)
         sharded = self.sharded_checkpoints
         if sharded is None:
             sharded = local and sum(each.numel() * each.itemsize for each in tensors.values()) >= SHARDED_FROM_BYTES

@@ -1,4 +1,4 @@
-"""The only token limit in the program."""
+"""The limit on a rollout's tokens, and how it moves during training."""
 
 import logging
 import math
@@ -51,9 +51,12 @@ class BudgetEnforcer(StepWatcher):
         require(eval_tokens >= 1, "--budget.eval_tokens must be 1 or more")
         require(calibration_prompts >= 1, "--budget.calibration_prompts must be 1 or more")
         require(answer_tokens is None or answer_tokens >= 1, "--budget.answer_tokens must be 1 or more")
-        self.tokens, self.eval_tokens, self.tighten = tokens, eval_tokens, tighten
+        self.tokens = tokens
+        self.eval_tokens = eval_tokens
+        self.tighten = tighten
         self.calibration_prompts = calibration_prompts
-        self.force_answer, self.answer_tokens = force_answer, answer_tokens
+        self.force_answer = force_answer
+        self.answer_tokens = answer_tokens
         self.context_window = sys.maxsize
         self.state: dict[str, float] = {}  # empty until calibrated
 
@@ -124,7 +127,8 @@ class BudgetEnforcer(StepWatcher):
             self._follow(groups)
         if not (self.tighten and any(group.scored.any() for group in groups)):
             return
-        state, current = self.state, self.current
+        state = self.state
+        current = self.current
         state["accuracy"] = _GUARD_DECAY * state["accuracy"] + (1 - _GUARD_DECAY) * accuracy(groups)
         target = _median_length(groups) if state["accuracy"] > state["start_accuracy"] else self.start
         state["tightened"] = min(state["tightened"], current) * (1 - _PACE) + target * _PACE

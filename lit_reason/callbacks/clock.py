@@ -22,7 +22,8 @@ class StepClock(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Our checkpoints lie between steps, so the count of steps is all the state that the loops have.
-        loop, steps = trainer.fit_loop.epoch_loop, checkpoint["global_step"]
+        loop = trainer.fit_loop.epoch_loop
+        steps = checkpoint["global_step"]
         loop.manual_optimization.optim_step_progress.total.completed = steps
         loop.on_load_checkpoint({"_batches_that_stepped": steps})
         loop.batch_progress.increment_by(steps - loop.batch_progress.total.completed)
@@ -32,7 +33,8 @@ class StepClock(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A validation that is due before the next step takes the place of Lightning's sanity check."""
-        step, interval = trainer.global_step, trainer.val_check_interval
+        step = trainer.global_step
+        interval = trainer.val_check_interval
         require(
             len(set(Ranks().gather(step))) == 1,
             "the ranks did not all find the same checkpoint: put --output on a file system that every node shares",

@@ -51,7 +51,8 @@ class EntropyLogger(StepWatcher):
 def _sums_and_counts(report: StepReport) -> tuple[Any, Any]:
     sums, counts = Counter[str](), Counter[str]()
     for (index, member), entropies in report.entropies.items():
-        group, parts = (report.kept or report.sampled)[index], [("train/entropy", entropies)]
+        group = (report.kept or report.sampled)[index]
+        parts = [("train/entropy", entropies)]
         for position, ((start, end), ratio) in enumerate(zip(group.spans[member], group.pass_ratios, strict=True), 1):
             parts.append((f"entropy/at_{position}", entropies[start:end]))
             if ratio != report.ema:

@@ -21,7 +21,8 @@ class Objective(Callback):
 
     def __init__(self, accuracy_floor: float | None = None, margin: float = DEFAULT_MARGIN) -> None:
         require(0 <= (accuracy_floor or 0) <= 1, "--objective.accuracy_floor is a share: set it from 0 to 1")
-        self.accuracy_floor, self.margin = accuracy_floor, margin
+        self.accuracy_floor = accuracy_floor
+        self.margin = margin
         self.start: dict[str, float] = {}
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

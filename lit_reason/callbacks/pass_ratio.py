@@ -26,7 +26,8 @@ class PassRatioEMA(StepWatcher):
     def __init__(self, decay: float = 0.99, start: float | Literal["first"] = 1.0) -> None:
         require(0 <= decay <= 1, "--pass_ratio.decay must be from 0 to 1")
         require(start == "first" or 0 <= start <= 1, "--pass_ratio.start must be first, or from 0 to 1")
-        self.decay, self.start = decay, start
+        self.decay = decay
+        self.start = start
         self.value = None if start == "first" else float(start)
 
     def update(self, sampled: Sequence[Group]) -> float:

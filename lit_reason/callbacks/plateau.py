@@ -11,7 +11,9 @@ from lit_reason.errors import require
 
 log = logging.getLogger(__name__)
 
-_FEWER_TOKENS, _MORE_ACCURACY = 0.03, 0.02  # smaller gains are mostly noise
+# Smaller gains are mostly noise.
+_FEWER_TOKENS = 0.03
+_MORE_ACCURACY = 0.02
 
 
 class Plateau(Callback):
@@ -35,8 +37,10 @@ class Plateau(Callback):
         return self.flat >= (self.patience or math.inf)
 
     def reached(self, accuracy: float, tokens: float) -> bool:
-        shorter, better = tokens <= (1 - _FEWER_TOKENS) * self.tokens, accuracy >= self.accuracy + _MORE_ACCURACY
-        self.tokens, self.accuracy = tokens if shorter else self.tokens, accuracy if better else self.accuracy
+        shorter = tokens <= (1 - _FEWER_TOKENS) * self.tokens
+        better = accuracy >= self.accuracy + _MORE_ACCURACY
+        self.tokens = tokens if shorter else self.tokens
+        self.accuracy = accuracy if better else self.accuracy
         self.flat = 0 if shorter or better else self.flat + 1
         return self.is_flat
 

@@ -47,7 +47,8 @@ class StallGuard(Callback):
         return {"idle_steps": self.idle_steps, "reason": self._reason}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.idle_steps, self._reason = state_dict["idle_steps"], state_dict["reason"]
+        self.idle_steps = state_dict["idle_steps"]
+        self._reason = state_dict["reason"]
 
 
 def _why_idle(report: StepReport) -> str:

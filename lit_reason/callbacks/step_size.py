@@ -8,7 +8,7 @@ from lightning.pytorch import Callback
 from lit_reason.settings import OptimSettings
 
 _MEMORY = 0.7  # one step's KL is a noisy measure
-_FULL_STEPS = 4  # then the target falls as 1 / step: the plain waste goes first, and noise is soon most of a step
+_FULL_STEPS = 4  # then the target falls as 1 / step, since later gradients are mostly noise
 _MOST_GROWTH = 30.0  # in one step
 _RISE = 1.5  # a rate that has settled wavers by less from step to step
 

@@ -43,8 +43,10 @@ class Clock:
 
     def announce(self, what: str, to_go: float = math.inf) -> None:
         left = min(to_go, self.left)
-        outlook = "past the time limit" if left < 0 else f"up to {duration(left)} left" if left < math.inf else ""
-        log.info(f"{what} ({', '.join(filter(None, [f'{duration(self.spent)} so far', outlook]))})")
+        times = f"{duration(self.spent)} so far"
+        if left < math.inf:
+            times += ", past the time limit" if left < 0 else f", up to {duration(left)} left"
+        log.info(f"{what} ({times})")
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,8 @@ class Costs:
     """Seconds, at the starting model's lengths."""
 
     validation: float
-    judging: float  # one model on the judging set
-    test: float  # one model on --data.test
+    judging: float  # one model on the test set
+    test: float  # one model on --data.test and the general instructions
     closing: float  # loading models, the report and the export
     rival: float = 0.0  # the share of the starting model's tokens that the cheapest free rival takes
 
@@ -66,8 +68,11 @@ class Deadline(Callback):
     """Says how much time is left after each validation, and ends training while there is still time to judge."""
 
     def __init__(self, clock: Clock, costs: Costs, starting_tokens: float) -> None:
-        self.clock, self.costs, self.starting_tokens = clock, costs, starting_tokens
-        self.reached, self._shrunk = False, 1.0
+        self.clock = clock
+        self.costs = costs
+        self.starting_tokens = starting_tokens
+        self.reached = False
+        self._shrunk = 1.0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first = trainer.global_step, self.clock.spent

@@ -38,7 +38,7 @@ class State:
     config: dict[str, Any]
     made_by: dict[str, str]  # fingerprints of the model, the task's code and the problems
     seconds: dict[str, float] = field(default_factory=dict)  # measured with the free alternatives
-    judged_replies: int | None = None  # fixed before the judging set is first used
+    judged_replies: int | None = None  # fixed before the test set is first used
     training_ended: str | None = None  # how, in a sentence
     chosen: dict[str, str] | None = None  # the fingerprint of the checkpoint that training ended with
     summary: str | None = None

@@ -23,19 +23,21 @@ def split_lines(split: Split, margin: float) -> Iterator[str]:
         f"{split.choosing_size}, and judged on another {split.judging_size}."
     )
     if lacking := shortfall(split.judging_size, margin):
-        needed = (
-            f" The margin needs at least {problems_needed(margin, split.judging_size.samples):,} problems to judge on."
-        )
-        yield f"warning: the data is too small for this margin. {lacking}{needed * (margin > 0)}"
+        if margin > 0:
+            needed = problems_needed(margin, split.judging_size.samples)
+            lacking += f" The margin needs at least {needed:,} problems to judge on."
+        yield f"warning: the data is too small for this margin. {lacking}"
 
 
 def require_some_solved(base: Evaluation) -> None:
     """Training only strengthens what a model already does at times."""
-    scores, rows = score(base), [row for rows in base.sets.values() for row in rows]
+    scores = score(base)
+    rows = [row for rows in base.sets.values() for row in rows]
     accuracy, chance = known_mean(scores.accuracy), float(np.mean(scores.chance))
     if accuracy > chance + _ALMOST_NOTHING * (1 - chance):
         return
-    cut, unread = np.mean([row.truncated for row in rows]), np.mean([row.answer is None for row in rows])
+    cut = np.mean([row.truncated for row in rows])
+    unread = np.mean([row.answer is None for row in rows])
     if np.isnan(accuracy):
         why = "the task gave no reply a score: correct its function"
     elif cut > 0.5:
@@ -47,7 +49,7 @@ def require_some_solved(base: Evaluation) -> None:
         read = f"one answer was {one_line(str(row.answer), 40)!r} where the gold is {one_line(row.gold, 40)!r}"
         why = f"{read}: check the golds, --task and --task.pass_score, or use easier problems or a stronger model"
     right = f"{sum(row.correct for row in rows)} of {len(rows)} replies were right"
-    guessing = f" (guessing gets {chance:.0%})" * (chance > 0)
+    guessing = f" (guessing gets {chance:.0%})" if chance else ""
     raise UserError(
         f"the model solves almost nothing, so it cannot learn here. {right}{guessing}, and {why}. "
         f"The replies are in {base.folder}"
@@ -78,4 +80,4 @@ def time_line(validations: float, after: float, left: float) -> str:
     line = f"Validations take up to {duration(validations)}, and judging and exporting about {duration(after)}."
     if left <= after:
         return f"{line} That is more than --time_limit leaves, so only one step is trained."
-    return line + f" --time_limit leaves about {duration(left - after)} for training." * (left < np.inf)
+    return f"{line} --time_limit leaves about {duration(left - after)} for training." if left < np.inf else line

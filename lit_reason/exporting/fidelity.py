@@ -21,7 +21,8 @@ from lit_reason.rl.micro_batches import TrainingSample, pack
 MOST_OF_THE_CHANGE = 0.25
 AS_STORED = "With the weights in bfloat16, as they are stored"
 _FLOAT32_NOISE = 1e-4  # two orders of summation differ by less
-_REPLIES, _REPLY_TOKENS = 4, 256
+_REPLIES = 4
+_REPLY_TOKENS = 256
 _QUESTION = "A shelf holds 3 rows of 14 jars, and 9 jars are sold. How many are left?"
 _REPLY = (
     "### Problem 1\nThe shelf starts with 3 * 14 = 42 jars. After 9 are sold, 42 - 9 = 33 are left. Wait, let me "

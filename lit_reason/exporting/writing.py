@@ -78,7 +78,9 @@ def _add_old_rope_keys(config: dict[str, Any], base: dict[str, Any]) -> None:
 
 def _generation_config(trained: Trained) -> GenerationConfig:
     """With no limit on tokens: vLLM would apply it to every request."""
-    protocol, tokenizer, stop_ids = trained.config["eval"], trained.source.tokenizer, sorted(trained.source.stop_ids)
+    protocol = trained.config["eval"]
+    tokenizer = trained.source.tokenizer
+    stop_ids = sorted(trained.source.stop_ids)
     # top_k = 0 turns off the cut that transformers would apply by default.
     sampling = {"do_sample": True, "temperature": protocol["temperature"], "top_p": protocol["top_p"], "top_k": 0}
     return GenerationConfig(

@@ -47,6 +47,7 @@ class _Attention(torch.autograd.Function):
         *inputs, output, normalisers = ctx.saved_tensors
         output_grad = grads[0] if grads[0].stride(3) == 1 else grads[0].contiguous()
         input_grads = [_by_token(tensor) for tensor in inputs]
-        tensors, all_grads = _as_heads(*inputs, output), _as_heads(*input_grads, output_grad)
+        tensors = _as_heads(*inputs, output)
+        all_grads = _as_heads(*input_grads, output_grad)
         kernel("attend_back", "ppfp")(tensors, _as_heads(normalisers), ctx.scale, all_grads)
         return *input_grads, None

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-_MAX_MASK_ENTRIES, _QUERY_CHUNK = 1 << 20, 512
+_MAX_MASK_ENTRIES = 1 << 20
+_QUERY_CHUNK = 512
 _MAX_SCORES = 1 << 26  # where they are held in memory. A few float32 copies must fit beside a full KV cache
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # it plans for each length
 
@@ -23,15 +24,19 @@ class Causal:
     sinks: Tensor | None = None  # [heads] a further score in each softmax, which has no value
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        total, window = key.shape[2], self.window or key.shape[2]
+        total = key.shape[2]
+        window = self.window or key.shape[2]
         if window >= total and not self.cap and self.sinks is None:
             return causal_attention(query, key, value, scale)
         # A chunk of queries at a time, made again in the backward pass, so that memory grows only with the length.
-        outputs, end, size = [], total - query.shape[2], _QUERY_CHUNK
+        outputs = []
+        end = total - query.shape[2]
+        size = _QUERY_CHUNK
         if self.cap or self.sinks is not None:
             size = min(size, max(1, _MAX_SCORES // (query.shape[1] * min(total, window + size))))
         for chunk in query.split(size, 2):
-            seen, end = slice(max(0, end + 1 - window), end + chunk.shape[2]), end + chunk.shape[2]
+            seen = slice(max(0, end + 1 - window), end + chunk.shape[2])
+            end = seen.stop
             inputs = (chunk, key[:, :, seen], value[:, :, seen], scale)
             outputs.append(checkpoint(self._masked, *inputs, use_reentrant=False, preserve_rng_state=False))
         return torch.cat(outputs, 2)

@@ -25,7 +25,8 @@ class GraphedStep:
     """
 
     def __init__(self, step: Step) -> None:
-        self._step, self._pool = step, torch.cuda.graph_pool_handle()
+        self._step = step
+        self._pool = torch.cuda.graph_pool_handle()
         self._by_rows: dict[int, _Captured] = {}
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,7 +40,8 @@ class GraphedStep:
         return tokens.clone(), logprobs.clone()  # the graphs share their memory, so any replay may overwrite these
 
     def _capture(self, examples: Sequence[Tensor]) -> _Captured:
-        graph, inputs = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in examples]
+        graph = torch.cuda.CUDAGraph()
+        inputs = [tensor.clone() for tensor in examples]
         with _on_capture_stream(inputs[0].device) as stream:
             self._step(*inputs)  # compiles the kernels and sets up cuBLAS, which a capture may not do
             # A wait for the host during a capture leaves torch's allocator unusable, so look for one beforehand.
@@ -58,7 +60,8 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextmanager
 def _on_capture_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
-    main, stream = torch.cuda.current_stream(device), _capture_stream(device)
+    main = torch.cuda.current_stream(device)
+    stream = _capture_stream(device)
     stream.wait_stream(main)
     try:
         with torch.cuda.stream(stream):

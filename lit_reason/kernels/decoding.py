@@ -34,9 +34,11 @@ class FusedAttention(PagedAttention):
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, causal: Causal) -> Tensor:
         if causal.window or causal.cap or causal.sinks is not None:
             return super().__call__(layer, query, key, value, scale, causal)
-        (rows, heads, _, width), (step, stores) = query.shape, self._described(layer)
+        rows, heads, _, width = query.shape
+        step, stores = self._described(layer)
         assert key.shape == value.shape == (step.rollouts, step.kv_heads, 1, step.width) and width == step.width
-        inputs, output = [part.contiguous() for part in (query, key, value)], empty(rows, heads, 1, width)
+        inputs = [part.contiguous() for part in (query, key, value)]
+        output = empty(rows, heads, 1, width)
         kernel("attend_new_tokens", "pnpppfpp")(
             byref(step), heads, *map(address, inputs), scale, stores, address(output)
         )
@@ -47,7 +49,8 @@ class FusedAttention(PagedAttention):
         step, stores = self._described(layer.depth)
         assert len(hidden) == step.rollouts and cos.shape == (step.rollouts, 1, step.width)
         parts = (c_void_p * 4)(*(addressof(part.described()) for part in layer.parts))
-        norms, output = (c_void_p * 4)(*map(address, layer.norms)), empty(*hidden.shape)
+        norms = (c_void_p * 4)(*map(address, layer.norms))
+        output = empty(*hidden.shape)
         tensors = (stores, *map(address, (cos, sin, hidden, output)))
         kernel("decode_layer", "pppffppppp")(byref(step), parts, norms, layer.epsilon, layer.scale, *tensors)
         return output

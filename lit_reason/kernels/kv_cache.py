@@ -19,7 +19,9 @@ class KVCache:
     def __init__(self, config: PreTrainedConfig, blocks: int, dtype: torch.dtype, device: torch.device) -> None:
         shapes = [(1 + blocks, heads, BLOCK_SIZE, width) for heads, width in _layer_shapes(config)]
         self.keys, self.values = ([_zeros(shape, dtype, device) for shape in shapes] for _ in range(2))
-        self.blocks, self.block_size, self.device = blocks, BLOCK_SIZE, device
+        self.blocks = blocks
+        self.block_size = BLOCK_SIZE
+        self.device = device
 
     @staticmethod
     def bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
@@ -41,7 +43,8 @@ class KVCache:
 
 def _layer_shapes(config: PreTrainedConfig) -> list[tuple[int, int]]:
     """Each layer's KV heads and their width. A model that names no heads counts as having one, of its whole width."""
-    text, shapes = config.get_text_config(), []
+    text = config.get_text_config()
+    shapes = []
     for index in range(text.num_hidden_layers):
         layer = text.per_layer_config[index] if getattr(text, "per_layer_config", None) else text
         heads = getattr(layer, "num_attention_heads", 1)

@@ -21,7 +21,8 @@ from torch import Tensor
 
 log = logging.getLogger(__name__)
 
-_CACHE_LINE, _SMALL = 64, 1 << 17  # bytes
+_CACHE_LINE = 64  # bytes
+_SMALL = 1 << 17  # bytes
 _FOLDER = Path(__file__).parent
 _FLAGS = "-std=c++17 -O2 -ffp-contract=fast -fno-trapping-math -fopenmp -mavx2 -mfma -mf16c"
 _FLAGS_OF_A_LIBRARY = "-shared -fPIC -fvisibility=hidden"

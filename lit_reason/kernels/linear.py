@@ -54,7 +54,8 @@ class PackedLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS), bias
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+        self.bias = bias
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
@@ -76,7 +77,9 @@ class Linears:
     def __init__(
         self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], adapters: Sequence[Adapter | None]
     ) -> None:
-        self._weights, self._biases, self._adapters = weights, biases, adapters
+        self._weights = weights
+        self._biases = biases
+        self._adapters = adapters
         self.trained = [matrix for adapter in adapters if adapter for matrix in (adapter.down, adapter.up)]
         self._widths = [len(weight) for weight in weights]
         self._tensors = [tensor for tensor in (*weights, *biases, *self.trained) if tensor is not None]
@@ -88,7 +91,8 @@ class Linears:
 
     def forward(self, rows: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each layer's output, and the adapters' [tokens, ranks] bottlenecks side by side."""
-        layers, (tokens, inputs) = self.described(), rows.shape
+        layers = self.described()
+        tokens, inputs = rows.shape
         assert inputs == layers.inputs
         outputs = [empty(tokens, width) for width in self._widths]
         bottlenecks = empty(tokens, layers.ranks)
@@ -102,7 +106,8 @@ class Linears:
         for index, grad in enumerate(map(Tensor.contiguous, grads)):
             multiply(rows_grad, grad, self._weights[index], add=index > 0)
             if adapter := self._adapters[index]:
-                (down, up, scale), bottleneck = adapter, parts[index]
+                down, up, scale = adapter
+                bottleneck = parts[index]
                 bottleneck_grad = multiply(empty(*bottleneck.shape), grad, up, scale=scale)
                 multiply(rows_grad, bottleneck_grad, down, add=True)
                 adapter_grads.append(multiply(empty(*down.shape), bottleneck_grad.T, rows))
@@ -113,9 +118,11 @@ class Linears:
         """Describing takes longer than a decode step's smaller products, so it is done only when a tensor has moved."""
         places = [tensor.data_ptr() for tensor in self._tensors]
         if places != self._described_at:
-            layers, ranks = (_Layer * len(self._weights))(), 0
+            layers = (_Layer * len(self._weights))()
+            ranks = 0
             for layer, weight, bias, adapter in zip(layers, self._weights, self._biases, self._adapters, strict=True):
-                layer.weight, layer.place = _matrix(weight), ranks
+                layer.weight = _matrix(weight)
+                layer.place = ranks
                 layer.bias = None if bias is None else address(bias)
                 if adapter:
                     layer.down, layer.up, layer.scale = _matrix(adapter.down), _matrix(adapter.up), adapter.scale

@@ -21,12 +21,16 @@ def nucleus_floor(masses: Tensor, wanted: Tensor) -> Tensor:
 
 def radix_select(masses: Tensor, wanted: Tensor) -> Tensor:
     """Positive floats are ordered as their bits are, so three histograms give the floor's 30 bits, ten at a time."""
-    bits, weights = masses.view(torch.int32), (masses * _ONE).long()
-    floor, above = torch.zeros_like(bits[:, :1]), torch.zeros_like(weights[:, :1])
+    bits = masses.view(torch.int32)
+    weights = (masses * _ONE).long()
+    floor = torch.zeros_like(bits[:, :1])
+    above = torch.zeros_like(weights[:, :1])
     for shift in (20, 10, 0):  # `floor` holds the bits found so far, and `above` the mass of words with higher ones
-        digits, candidates = (bits >> shift) & 1023, (bits >> (shift + 10)) == floor
+        digits = (bits >> shift) & 1023
+        candidates = (bits >> (shift + 10)) == floor
         histogram = weights.new_zeros(len(bits), 1024).scatter_add_(1, digits.long(), weights * candidates)
         at_least = above + histogram.flip(1).cumsum(1).flip(1)
         digit = (at_least[:, 1:].float() >= wanted * _ONE).sum(1, keepdim=True)
-        floor, above = floor * 1024 + digit.int(), (at_least - histogram).gather(1, digit)
+        floor = floor * 1024 + digit.int()
+        above = (at_least - histogram).gather(1, digit)
     return floor.view(torch.float32)

@@ -16,7 +16,9 @@ class PrefillAttention:
     """The `attend` of `count` tokens of one sequence, from `start` on. It stores them, and attends over all so far."""
 
     def __init__(self, cache: KVCache, block_table: Tensor, start: int, count: int) -> None:
-        self.cache, self.block_table, self.end = cache, block_table, start + count
+        self.cache = cache
+        self.block_table = block_table
+        self.end = start + count
         self.positions = torch.arange(start, self.end, device=cache.device)
         self.blocks, self.offsets = block_table[self.positions // cache.block_size], self.positions % cache.block_size
 
@@ -43,7 +45,10 @@ class PagedAttention:
     """The `attend` of one decode step. It stores each row's new key and value, and attends over that row's blocks."""
 
     def __init__(self, cache: KVCache, positions: Tensor, block_table: Tensor, *plan: Tensor) -> None:
-        self.cache, self.positions, self.block_table, self._plan = cache, positions, block_table, plan
+        self.cache = cache
+        self.positions = positions
+        self.block_table = block_table
+        self._plan = plan
         self.blocks = block_table.gather(1, positions[:, None] // cache.block_size)[:, 0]
         self.offsets = positions % cache.block_size
 
@@ -70,7 +75,8 @@ class PagedAttention:
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, causal: Causal) -> Tensor:
         """[rows, heads, 1, width], like the queries. Scores are float32: some models' reach thousands."""
-        (rows, columns), (_, kv_heads, size, width) = self.block_table.shape, keys.shape
+        rows, columns = self.block_table.shape
+        _, kv_heads, size, width = keys.shape
         with torch.autocast(query.device.type, enabled=False):
             # Query heads that share a KV head become rows of one product, so no key is repeated.
             grouped = (query.float() * scale).reshape(rows, kv_heads, -1, width).repeat_interleave(columns, 0)
@@ -85,7 +91,8 @@ class PagedAttention:
         if torch.compiler.is_compiling():  # the plain way, since a plan's changing shapes would each be compiled
             right = stored[self.block_table.flatten()].float()
             return left @ (right.mT if transposed else right)
-        reads, last = _Reads(*self._plan), len(left) - 1
+        reads = _Reads(*self._plan)
+        last = len(left) - 1
         result = left.new_zeros(len(left) + 1, *left.shape[1:3], stored.shape[2 if transposed else 3])
         for blocks, places in (
             (None, reads.front_places),

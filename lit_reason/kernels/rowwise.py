@@ -44,7 +44,8 @@ class Rotation(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
-        (batch, tokens, count, width), result = heads.shape, empty(*heads.shape)
+        batch, tokens, count, width = heads.shape
+        result = empty(*heads.shape)
         assert cos.shape == (batch, tokens, width)
         inputs = map(address, (heads, cos, sin))
         kernel("rotate", "nnnpppfp")(batch * tokens, count, width, *inputs, direction, address(result))

@@ -28,7 +28,8 @@ def text_prefix(model: PreTrainedModel) -> str:
 
 def new_adapter(model: PreTrainedModel, settings: PolicySettings) -> LoraConfig:
     """By default on the language model's linear layers. PEFT's `all-linear` would add experts and vision towers."""
-    prefix, ends = text_prefix(model), (".out_proj",) * (model.config.model_type in _MAMBA_TYPES)
+    prefix = text_prefix(model)
+    ends = (".out_proj",) if model.config.model_type in _MAMBA_TYPES else ()
     linear = [name for name, layer in model.named_modules() if is_inner_linear(layer, model)]
     targets = settings.lora_targets or [name for name in linear if name.startswith(prefix) and not name.endswith(ends)]
     config = LoraConfig(
@@ -47,7 +48,8 @@ def new_adapter(model: PreTrainedModel, settings: PolicySettings) -> LoraConfig:
 def load_adapter(model: PreTrainedModel, source: ModelSource, reference: bool) -> LoraConfig:
     """The source's adapter, and a frozen copy of it if a reference is needed."""
     config = LoraConfig.from_pretrained(source.adapter)
-    config.inference_mode, config.init_lora_weights = False, config.init_lora_weights or True
+    config.inference_mode = False
+    config.init_lora_weights = config.init_lora_weights or True
     changes_base = str(config.init_lora_weights).lower() in ("pissa", "olora")
     in_4_bits = getattr(model, "is_loaded_in_4bit", False)
     require(
@@ -81,7 +83,8 @@ def load_adapter(model: PreTrainedModel, source: ModelSource, reference: bool) -
 def outline_adapter(model: PreTrainedModel, source: ModelSource) -> None:
     """Layers of the shapes that the source's adapter has, with none of its weights."""
     config = LoraConfig.from_pretrained(source.adapter)
-    config.inference_mode, config.init_lora_weights = False, True
+    config.inference_mode = False
+    config.init_lora_weights = True
     _inject(model, config, f"{source.adapter} does not fit {source.base}")
 
 

@@ -15,7 +15,7 @@ from lit_reason.kernels.causal import Causal
 from lit_reason.model.shared_prefix import SharedPrefix
 from lit_reason.records import MicroBatch
 
-# Each tells its attention function all that it does. Another might keep a window in its mask, which we never see.
+# These pass their window, cap and sinks to the attention function. Others may hide a window in a mask that we ignore.
 SERVED_MODEL_TYPES = (
     *("cohere", "cohere2", "exaone4", "gemma", "gemma2", "gemma3_text", "gemma4_text", "glm4", "glm4_moe", "gpt_oss"),
     *("granite", "hyperclovax", "llama", "ministral", "ministral3", "mistral", "mixtral", "olmo2", "olmo3", "olmoe"),

@@ -31,7 +31,8 @@ def can_fuse(model: PreTrainedModel) -> bool:
 
 def fuse(model: PreTrainedModel) -> None:
     """Take over the forward pass of each layer, and of the head."""
-    embedding, head = model.get_input_embeddings(), Projections(unchanged, model.get_output_embeddings())
+    embedding = model.get_input_embeddings()
+    head = Projections(unchanged, model.get_output_embeddings())
     embedding.register_forward_hook(lambda _, __, vectors: vectors.float())
     model.get_output_embeddings().forward = functools.partial(_logits, head)
     for layer in model.base_model.layers:
@@ -45,11 +46,14 @@ def _logits(head: Projections, hidden: Tensor) -> Tensor:
 class _FusedLayer:
     def __init__(self, layer: Any) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self.index, self.head_width, self.scale = attention.layer_idx, attention.head_dim, attention.scaling
+        self.index = attention.layer_idx
+        self.head_width = attention.head_dim
+        self.scale = attention.scaling
         self.head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
         self.rotates = getattr(attention, "use_rope", True)
         norms = (layer.input_layernorm, layer.post_attention_layernorm, *(self.head_norms or ()))
-        self.norms, self.epsilon = [norm.weight for norm in norms], norms[0].variance_epsilon
+        self.norms = [norm.weight for norm in norms]
+        self.epsilon = norms[0].variance_epsilon
         self.parts = (
             _normed(layer.input_layernorm, attention.q_proj, attention.k_proj, attention.v_proj),
             Projections(unchanged, attention.o_proj),
@@ -65,7 +69,8 @@ class _FusedLayer:
             layer = DecoderLayer(self.index, [p.linears for p in self.parts], self.norms, self.epsilon, self.scale)
             return attend.decode_layer(layer, hidden, *position_embeddings)
         into_attention, out_of_attention, into_mlp, out_of_mlp = self.parts
-        rows, by_head = hidden.flatten(0, 1), (*hidden.shape[:2], -1, self.head_width)
+        rows = hidden.flatten(0, 1)
+        by_head = (*hidden.shape[:2], -1, self.head_width)
         query, key, value = (part.view(by_head) for part in into_attention(rows))
         if self.head_norms:
             query, key = self.head_norms[0](query), self.head_norms[1](key)

@@ -26,7 +26,8 @@ def check_quantisation(
     source: ModelSource, settings: PolicySettings, dtype: torch.dtype, learns: bool, sharded: bool
 ) -> None:
     """Refuse what cannot be done with a model that was published with quantised weights."""
-    stored, cure = source.quantisation, "or name the unquantised model in --policy.name"
+    stored = source.quantisation
+    cure = "or name the unquantised model in --policy.name"
     if stored.get("load_in_4bit"):
         require(settings.lora_rank or not learns, f"{source.base} has 4-bit weights: add --config lora, {cure}")
         storage = getattr(torch, stored.get("bnb_4bit_quant_storage") or "uint8")

@@ -114,7 +114,8 @@ class _TokenLogprobs(torch.autograd.Function):
             for rows in _slices(len(hidden), tile_size(hidden.device)[0])
         ]
         logprobs, entropies, normalisers, grad_hidden = map(torch.cat, zip(*parts, strict=True))
-        ctx.shape, ctx.owner = shape, weight if shape.in_place else None
+        ctx.shape = shape
+        ctx.owner = weight if shape.in_place else None
         ctx.save_for_backward(hidden, weight, bias, targets, normalisers, grad_hidden)
         ctx.mark_non_differentiable(entropies)
         return logprobs, entropies
@@ -122,7 +123,8 @@ class _TokenLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, normalisers, grad_hidden = ctx.saved_tensors
-        shape, upstream = ctx.shape, grads[0][:, None]
+        shape = ctx.shape
+        upstream = grads[0][:, None]
         if not ctx.needs_input_grad[1]:
             return upstream * grad_hidden, None, None, None, None
         weight_grad = None if ctx.owner is None else ctx.owner.grad

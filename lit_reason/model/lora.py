@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 def fuse_adapters(model: nn.Module) -> None:
     """Replace PEFT's forward pass. The frozen weights must have the compute type by the first call."""
-    # Or cuBLAS may round a product's partial sums to bf16 before it adds the adapter's part.
+    # Stop cuBLAS from rounding a product's partial sums to bf16 before it adds the adapter's part.
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     for layer in model.modules():
         plain = isinstance(layer, LoraLayer) and not layer.lora_variant and not any(layer.lora_bias.values())
@@ -35,14 +35,17 @@ def _forward(layer: LoraLayer, inputs: Tensor) -> Tensor:
 
     There is no dropout, as the policy is always in eval mode.
     """
-    base, in_4_bits = layer.base_layer, hasattr(layer.base_layer, "quant_state")
+    base = layer.base_layer
+    in_4_bits = hasattr(layer.base_layer, "quant_state")
     rows = inputs.flatten(0, -2).to(base.compute_dtype if in_4_bits else base.weight.dtype)
     if layer.active_adapters:
         [name] = layer.active_adapters
         down, up = (part[name].weight.to(rows.dtype) for part in (layer.lora_A, layer.lora_B))
-        output, scale = rows @ down.T @ up.T, layer.scaling[name]
+        output = rows @ down.T @ up.T
+        scale = layer.scaling[name]
     else:  # the reference takes the same kernel, so that KL starts at exactly 0
-        output, scale = rows.new_zeros(len(rows), layer.out_features), 1.0
+        output = rows.new_zeros(len(rows), layer.out_features)
+        scale = 1.0
     if in_4_bits:
         output = _AddProductIn4Bits.apply(output, rows, base, scale)
     else:
@@ -57,13 +60,15 @@ class _AddProductIn4Bits(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, rows: Tensor, base: Any, scale: float) -> Tensor:
-        ctx.base, ctx.scale = base, scale
+        ctx.base = base
+        ctx.scale = scale
         ctx.mark_dirty(output)
         return output.addmm_(rows, dequantised(base.weight, base).to(rows.dtype).T, beta=scale)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        [grad], base = grads, ctx.base
+        [grad] = grads
+        base = ctx.base
         rows_grad = grad @ dequantised(base.weight, base).to(grad.dtype) if ctx.needs_input_grad[1] else None
         return grad * ctx.scale, rows_grad, None, None
 

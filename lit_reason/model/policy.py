@@ -47,7 +47,9 @@ class Policy(nn.Module):
         learns: bool = True,
     ) -> None:
         super().__init__()
-        self.source, self.dtype, self.device = source, dtype, device
+        self.source = source
+        self.dtype = dtype
+        self.device = device
         if source.adapter and source.quantisation.get("load_in_4bit") and not learns:  # it cannot be merged into 4 bits
             settings = dataclasses.replace(settings, lora_rank=1)
         loading.check_quantisation(source, settings, dtype, learns, sharded=mesh is not None)
@@ -65,13 +67,16 @@ class Policy(nn.Module):
                 f"{source.base} is not supported, as its log-probs are not finite, or are not those of a causal model "
                 "with a linear head: choose another --policy.name, or evaluate this one with --config server"
             )
-        self.scorer, self.frozen_copy = scorer, frozen_copy
+        self.scorer = scorer
+        self.frozen_copy = frozen_copy
 
     def _load(
         self, settings: PolicySettings, mesh: DeviceMesh | None, reference: bool, learns: bool, frozen: bool = False
     ) -> Scorer | None:
         """None if its log-probs are not those of the model's own forward pass."""
-        source, dtype, adapted = self.source, self.dtype, settings.lora_rank > 0
+        source = self.source
+        dtype = self.dtype
+        adapted = settings.lora_rank > 0
         model = loading.load_model(source, settings, dtype, self.device)
         if adapted:
             config = load_adapter(model, source, reference) if source.adapter else new_adapter(model, settings)
@@ -81,7 +86,8 @@ class Policy(nn.Module):
             del model.peft_config
             model.requires_grad_(True)
         freeze_untrained(model.requires_grad_(False) if frozen else model)
-        whole_on_cpu, packs = mesh is None and self.device.type == "cpu", self.obstacle is None
+        whole_on_cpu = mesh is None and self.device.type == "cpu"
+        packs = self.obstacle is None
         self.fused = adapted and packs and whole_on_cpu and dtype == torch.float32 and can_fuse(model)
         if adapted and not self.fused:
             fuse_adapters(model)
@@ -133,7 +139,7 @@ class Policy(nn.Module):
 
     @contextmanager
     def trained_set_to(self, other: list[Tensor]) -> Iterator[None]:
-        """Inside the block the policy has the weights of a `copy_of_trained`, which holds the policy's meanwhile."""
+        """Swap the policy's trained weights with a `copy_of_trained` for the length of the block."""
         self._exchange(other)
         try:
             yield
@@ -166,7 +172,8 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def load_trained_state(self, state: Mapping[str, Tensor]) -> None:
-        parameters, state = self.trained_parameters(), self.with_current_names(state)
+        parameters = self.trained_parameters()
+        state = self.with_current_names(state)
         require(
             {name: p.shape for name, p in parameters.items()} == {name: saved.shape for name, saved in state.items()},
             "the checkpoint holds other weights than this policy trains: use the --policy flags of its own run",
@@ -183,7 +190,8 @@ class Policy(nn.Module):
         for name, parameter in self.model.named_parameters():
             if ".lora_" in name:
                 continue
-            weight, owner = whole(parameter.detach()), self.model.get_submodule(name.rpartition(".")[0])
+            weight = whole(parameter.detach())
+            owner = self.model.get_submodule(name.rpartition(".")[0])
             if getattr(owner, "quant_state", None) is not None and name.endswith(".weight"):
                 weight = dequantised(weight, owner)
             if name.endswith(".base_layer.weight"):

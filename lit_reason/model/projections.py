@@ -48,7 +48,8 @@ class _Node(torch.autograd.Function):
         """`tensors` are the prelude's inputs, and then the adapters' matrices, for autograd to see."""
         inputs = tensors[: len(tensors) - len(linears.trained)]
         outputs, bottlenecks = linears.forward(prelude(*inputs)[0])
-        ctx.prelude, ctx.linears = prelude, linears
+        ctx.prelude = prelude
+        ctx.linears = linears
         ctx.save_for_backward(bottlenecks, *inputs)
         return tuple(outputs)
 

@@ -23,7 +23,9 @@ class Scorer(nn.Module):
         self, model: PreTrainedModel, dtype: torch.dtype, whole_on_cpu: bool, packs: bool, rope_switch: int | None
     ) -> None:
         super().__init__()
-        self.model, self.dtype, self._rope_switch = model, dtype, rope_switch
+        self.model = model
+        self.dtype = dtype
+        self._rope_switch = rope_switch
         self.packs = packs  # it runs on our attention; else a micro-batch must hold one rollout
         # Sharded ranks must take the same passes, on a GPU one more pass may cost more than a prompt, and bf16 would
         # round the gathered gradients.
@@ -88,7 +90,9 @@ class Scorer(nn.Module):
         return prefix
 
     def _hidden(self, batch: MicroBatch, part: slice, attend: Attend) -> Tensor:
-        tokens, positions, switch = batch.tokens[None, part], batch.positions[None, part], self._rope_switch
+        tokens = batch.tokens[None, part]
+        positions = batch.positions[None, part]
+        switch = self._rope_switch
         # A sparse gradient is added into the one that a tied head has left, which saves a tensor of its size.
         self.model.get_input_embeddings().sparse = self._head_in_place
         with compute_in(self.dtype, tokens.device):

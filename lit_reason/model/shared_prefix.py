@@ -33,7 +33,8 @@ def share(prefix: SharedPrefix, times: int) -> Iterator[SharedPrefix]:
     All but the last get a detached copy, where their gradients gather. The last gets the prefix itself, so its
     backward pass takes the sum through the model, and reaches every weight once, as DDP requires.
     """
-    tensors, layers = [prefix.hidden, *prefix.keys, *prefix.values], len(prefix.keys)
+    tensors = [prefix.hidden, *prefix.keys, *prefix.values]
+    layers = len(prefix.keys)
     copies = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
     yield from [SharedPrefix(copies[0], copies[1 : 1 + layers], copies[1 + layers :])] * (times - 1)
     for tensor, copy in zip(tensors, copies, strict=True):

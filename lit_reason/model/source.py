@@ -38,7 +38,8 @@ _UNSUPPORTED_LORA_OPTIONS = (
     "trainable_token_indices",
 )
 _UNREPEATABLE_STARTS = ("pissa_niter", "corda", "loftq")  # they change the base, by chance or by data that we lack
-_SAMPLES, _SAMPLE_BYTES = 4, 4096  # of each tensor, for a fingerprint
+_SAMPLES = 4  # of each tensor, for a fingerprint
+_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,9 @@ def _is_downloaded(snapshot: Path) -> bool:
 
 def _digests(file: Path) -> Iterator[str]:
     """Of each tensor's name, type and shape, and of evenly spaced samples, which cover a small tensor whole."""
-    size, spans, count = file.stat().st_size, {}, _SAMPLES
+    size = file.stat().st_size
+    spans = {}
+    count = _SAMPLES
     with file.open("rb") as opened:
         start = 8 + int.from_bytes(opened.read(8), "little")
         with suppress(ValueError):
@@ -157,9 +160,12 @@ def _digests(file: Path) -> Iterator[str]:
             header.pop("__metadata__", None)
             spans = {repr((name, t["dtype"], t["shape"])): t["data_offsets"] for name, t in header.items()}
         if not spans:  # it is a pickle, so the whole file is sampled
-            start, spans, count = 0, {"": (0, size)}, 1024
+            start = 0
+            spans = {"": (0, size)}
+            count = 1024
         for label, (first, end) in spans.items():
-            digest, length = hashlib.sha256(label.encode()), min(_SAMPLE_BYTES, end - first)
+            digest = hashlib.sha256(label.encode())
+            length = min(_SAMPLE_BYTES, end - first)
             for sample in range(count):
                 opened.seek(start + first + (end - first - length) * sample // (count - 1))
                 digest.update(opened.read(length))

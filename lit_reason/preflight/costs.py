@@ -13,11 +13,15 @@ from lit_reason.terminal import table
 
 def time_finding(config: Config, trial: Trial, steps: int, validations: int, world_size: int) -> Finding:
     """At the starting policy's lengths, and with no time for ranks to talk to each other."""
-    seconds, data, optim = trial.seconds, config.data, config.optim
+    seconds = trial.seconds
+    data = config.data
+    optim = config.optim
     scale = math.ceil(data.prompts_per_step / world_size) / len(trial.groups)
-    rounds, taught = 1, 1.0 if config.loss.kl else 1 - trial.tied
+    rounds = 1
+    taught = 1.0 if config.loss.kl else 1 - trial.tied
     if config.rollout.dynamic_sampling:
-        rounds, taught = min(math.ceil(1 / max(trial.mixed, 1e-9)), config.rollout.max_rounds), 1.0
+        rounds = min(math.ceil(1 / max(trial.mixed, 1e-9)), config.rollout.max_rounds)
+        taught = 1.0
     sampling = seconds["sample"] + seconds["grade"]
     step = {"sampling and grading": seconds["sync"] + rounds * scale * sampling}
     if "learn" in seconds:
@@ -28,7 +32,7 @@ def time_finding(config: Config, trial: Trial, steps: int, validations: int, wor
     tokens_per_problem = np.mean([group.lengths for group in trial.free or trial.groups]) / data.problems_per_prompt
     samples = sum(map(len, data.eval_sets.values())) * data.protocol.samples / world_size
     validation = samples * tokens_per_problem * sampling / sum(group.lengths.sum() for group in trial.groups)
-    validations *= bool(validation)
+    validations = validations if validation else 0
     rows = [[f"{name}, a step", duration(value)] for name, value in step.items()]
     rows += [["a validation", duration(validation)]] if validations else []
     total = steps * sum(step.values()) + validations * validation

@@ -30,7 +30,8 @@ class Finding:
 
 
 def prompt_finding(collector: Collector, prompt: Prompt, stop_ids: frozenset[int]) -> Finding:
-    encoder, chat = collector.encoder, collector.chat(prompt.problems)
+    encoder = collector.encoder
+    chat = collector.chat(prompt.problems)
     stops = ", ".join(f"{encoder.tokenizer.decode([token])!r} ({token})" for token in sorted(stop_ids))
     kind = "the chat template" if encoder.chat else "plain text"
     title = f"The first prompt: {len(encoder.encode(chat)):,} tokens, in {kind}"
@@ -61,8 +62,10 @@ def audit_findings(
 
 def signal_finding(trial: Trial, dynamic_sampling: bool) -> Finding:
     groups = trial.groups
-    passed, tied = accuracy(groups), trial.tied
-    formed, mixed = np.mean([group.well_formed for group in groups]), trial.mixed
+    passed = accuracy(groups)
+    tied = trial.tied
+    formed = np.mean([group.well_formed for group in groups])
+    mixed = trial.mixed
     shares = {
         "starting pass rate": passed,
         "rollouts that finish": trial.finished,
@@ -100,7 +103,8 @@ def signal_finding(trial: Trial, dynamic_sampling: bool) -> Finding:
 
 def reply_finding(trial: Trial) -> Finding:
     group = trial.groups[0]
-    text, half = "".join(group.texts[0]), _REPLY_CHARACTERS // 2
+    text = "".join(group.texts[0])
+    half = _REPLY_CHARACTERS // 2
     text = text if len(text) <= _REPLY_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"
     lines = [indent(text, "| ", bool).rstrip()]
     for n, problem in enumerate(group.prompt.problems):

@@ -35,7 +35,8 @@ def this_machine(device: torch.device, dtype: torch.dtype, ranks: int, ranks_on_
 
 
 def run_of(config: Config, llm: LLM, hardware: Hardware, sharded: bool, validates: bool) -> Run:
-    data, budget = config.data, config.budget
+    data = config.data
+    budget = config.budget
     collector = llm.collector(data.task, data.tasks)
     chats = (collector.chat(prompt.problems) for prompt in data.prompts(0, count=_PROMPTS_MEASURED))
     lengths = [len(collector.encoder.encode(chat)) for chat in chats]
@@ -53,7 +54,8 @@ def run_of(config: Config, llm: LLM, hardware: Hardware, sharded: bool, validate
 
 
 def memory_finding(run: Run, device: str) -> Finding:
-    found, hardware = estimate(run), run.hardware
+    found = estimate(run)
+    hardware = run.hardware
     parts = {"always": found.always} | found.stages
     rows = [[f"{name} ({when})", in_units(size)] for when in parts for name, size in parts[when].items() if size]
     rows += [["peak", in_units(found.peak())], ["the device has", in_units(hardware.memory)]]

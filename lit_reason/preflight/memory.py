@@ -98,7 +98,8 @@ class Estimate:
 
 
 def estimate(run: Run) -> Estimate:
-    weights, hardware = run.weights, run.hardware
+    weights = run.weights
+    hardware = run.hardware
     shards = hardware.ranks if run.sharded else 1
     always = {
         "libraries": hardware.libraries,
@@ -118,8 +119,11 @@ def estimate(run: Run) -> Estimate:
 
 
 def _learning(run: Run, shards: int) -> dict[str, float]:
-    weights, widths, size = run.weights, widths_of(run.source.config), run.hardware.dtype.itemsize
-    frozen, longest = run.policy.lora_rank > 0, run.trained_length
+    weights = run.weights
+    widths = widths_of(run.source.config)
+    size = run.hardware.dtype.itemsize
+    frozen = run.policy.lora_rank > 0
+    longest = run.trained_length
     most = run.prompts * (run.prompt_tokens + run.group_size * (longest - run.prompt_tokens))
     tokens = longest if why_not_served(run.source.config) else max(longest, min(run.optim.micro_batch_tokens, most))
     autocast = size < 4 and not frozen and not run.sharded  # then a layer keeps its weights' bf16 copies too
@@ -131,7 +135,8 @@ def _learning(run: Run, shards: int) -> dict[str, float]:
     rows, columns = tile_size(run.hardware.device)
     head = tokens * widths.hidden * (12 + 2 * size) + 12 * min(rows, tokens) * min(columns, widths.vocabulary)
     if run.policy.activation_checkpointing:
-        kept, backward = widths.layers * tokens * widths.hidden * (4 if autocast else size), backward + layer
+        kept = widths.layers * tokens * widths.hidden * (4 if autocast else size)
+        backward = backward + layer
     else:
         kept = widths.layers * layer
     in_place = run.hardware.device.type == "cpu" and not run.sharded and weights.tied
@@ -146,15 +151,21 @@ def _learning(run: Run, shards: int) -> dict[str, float]:
 
 def _with_sampling(found: Estimate, run: Run, sampler: BuiltinSampler) -> Estimate:
     """The sampler's own functions share out what is free."""
-    weights, config, dtype, kind = run.weights, run.source.config, run.hardware.dtype, run.hardware.device.type
-    free, per_token = run.hardware.memory - sum(found.always.values()), KVCache.bytes_per_token(config, dtype)
+    weights = run.weights
+    config = run.source.config
+    dtype = run.hardware.dtype
+    kind = run.hardware.device.type
+    free = run.hardware.memory - sum(found.always.values())
+    per_token = KVCache.bytes_per_token(config, dtype)
     merges = sampler.chooses_copy(weights.fused, run.sharded, weights.copy_bytes, free, per_token, kind)
-    copy_bytes, most = weights.copy_bytes * merges, sampler.max_rollouts or MAX_ROLLOUTS[kind]
+    copy_bytes = weights.copy_bytes * merges
+    most = sampler.max_rollouts or MAX_ROLLOUTS[kind]
     room = KVCache.blocks_that_fit(config, dtype, sampler.cache_bytes(max(0, free - copy_bytes), kind))
     batches = [(run.prompts * run.group_size, run.trained_length), (run.evaluated, run.evaluated_length)]
     batches = [(min(count, most), length) for count, length in batches]
     tokens = BLOCK_SIZE * min(room, max(count * (1 + math.ceil(length / BLOCK_SIZE)) for count, length in batches))
-    widths, rows = widths_of(config), max(count for count, _ in batches)
+    widths = widths_of(config)
+    rows = max(count for count, _ in batches)
     prefill = min(_PREFILLED, run.trained_length) * dtype.itemsize * (3 * widths.inner + 4 * widths.hidden)
     # Plain torch's attention gathers one layer's keys in float32.
     gathered = tokens * widths.keys * 8 * (kind == "cpu" and (merges or not weights.fused))
@@ -169,7 +180,8 @@ def _with_sampling(found: Estimate, run: Run, sampler: BuiltinSampler) -> Estima
 
 def shortfall(run: Run) -> str | None:
     """Why the run does not fit, or None if it does."""
-    found, memory = estimate(run), run.hardware.memory
+    found = estimate(run)
+    memory = run.hardware.memory
     for stage in sorted(found.stages, key=found.peak, reverse=True):
         limit = memory if stage == "sampling" else HEADROOM * memory  # the sampler leaves its own margin
         if found.peak(stage) > limit:

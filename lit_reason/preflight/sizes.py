@@ -39,9 +39,12 @@ def count_weights(
     source: ModelSource, settings: PolicySettings, dtype: torch.dtype, device: torch.device, sharded: bool
 ) -> Weights:
     """It takes a model without values through the steps by which `Policy` loads the real one."""
-    stored, adapted = source.config.dtype or torch.float32, settings.lora_rank > 0
-    model, served = loading.skeleton(source.config, stored), why_not_served(source.config) is None
-    count, head = sum(weight.numel() for weight in model.parameters()), model.get_output_embeddings().weight
+    stored = source.config.dtype or torch.float32
+    adapted = settings.lora_rank > 0
+    model = loading.skeleton(source.config, stored)
+    served = why_not_served(source.config) is None
+    count = sum(weight.numel() for weight in model.parameters())
+    head = model.get_output_embeddings().weight
     layers = [[weight.numel() for weight in layer.parameters()] for layer in loading.decoder_layers(model) or [model]]
     linear = {layer.weight for layer in model.modules() if adapters.is_inner_linear(layer, model)}
     quantised = linear if settings.nf4 or source.quantisation.get("load_in_4bit") else set()
@@ -54,7 +57,8 @@ def count_weights(
     plain_on_cpu = device.type == "cpu" and not sharded and not quantised
     fused = adapted and served and plain_on_cpu and dtype == torch.float32 and can_fuse(model)
     loading.place(model, dtype, None, merge=False, widen=True, keep_matrices=fused)
-    named, prepacked = dict(model.named_parameters()), linear | {head} if PackedLinear.suits(device, dtype) else set()
+    named = dict(model.named_parameters())
+    prepacked = linear | {head} if PackedLinear.suits(device, dtype) else set()
     unshared = {name for name, p in named.items() if sharded or p in quantised or (served and p in prepacked)}
     converted = sum(p.numel() for n, p in named.items() if ".lora_" not in n and (p.dtype != stored or p in quantised))
     return Weights(
@@ -87,8 +91,10 @@ class Widths:
 
 def widths_of(config: PreTrainedConfig) -> Widths:
     text = config.get_text_config()
-    hidden, layers = text.hidden_size, text.num_hidden_layers
-    heads, experts = getattr(text, "num_attention_heads", 1), getattr(text, "num_experts_per_tok", None) or 0
+    hidden = text.hidden_size
+    layers = text.num_hidden_layers
+    heads = getattr(text, "num_attention_heads", 1)
+    experts = getattr(text, "num_experts_per_tok", None) or 0
     keys = KVCache.bytes_per_token(config, torch.int8) // (2 * layers)
     queries = keys * heads // (getattr(text, "num_key_value_heads", None) or heads)
     inner = getattr(text, "intermediate_size", None) or 4 * hidden

@@ -36,7 +36,9 @@ def share_finished(groups: list[Group]) -> float:
 
 def run_trial(first: Step, count: int, world_size: int) -> Trial:
     """RL on the next `count` prompts, with the seeds that `fit` will use, as many at once as a rank gets."""
-    llm, data, settings = first.llm, first.data, first.settings
+    llm = first.llm
+    data = first.data
+    settings = first.settings
     at_once = math.ceil(data.prompts_per_step / world_size)
     prompts = [p for n in range(math.ceil(count / data.prompts_per_step)) for p in data.prompts(llm.step + n)][:count]
     llm.serving().close()  # a server's start is no part of a step's time
@@ -46,7 +48,8 @@ def run_trial(first: Step, count: int, world_size: int) -> Trial:
     steps = (replace(first, prompts=prompts[n : n + at_once], settings=one_round) for n in range(0, count, at_once))
     found = [RL().experience(step) for step in steps]
     seconds = {name.removeprefix("time/"): value for name, value in llm.stages.take_times().items()}
-    budget, groups = settings.budget.current, [group for each in found for group in each.sampled]
+    budget = settings.budget.current
+    groups = [group for each in found for group in each.sampled]
     require(groups, f"none of {count} prompts leaves room for {budget} tokens in the context: lower --budget.tokens")
     if not free and share_finished(groups) < USUALLY:
         free = first.sample_freely(min(count, settings.budget.calibration_prompts))
@@ -59,7 +62,8 @@ def run_trial(first: Step, count: int, world_size: int) -> Trial:
 
 def _time_learning(step: Step, groups: list[Group]) -> dict[str, float]:
     """One micro-batch's passes, scaled to all the groups."""
-    policy, stages = step.llm.policy, step.llm.stages
+    policy = step.llm.policy
+    stages = step.llm.stages
     samples = [TrainingSample(None, group.prompt_tokens, rollout) for group in groups for rollout in group.rollouts]
     parts = split(samples, step.settings.optim.micro_batch_tokens if policy.scorer.packs else 0)
     batches = [pack(part, torch.device("cpu")) for part in parts]

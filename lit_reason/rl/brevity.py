@@ -29,7 +29,8 @@ class Brevity(Term):
     by_pass_rate: bool = True
 
     def __call__(self, group: Group, ema: float, budget: int) -> np.ndarray:
-        counted, tokens = group.reached & group.scored, group.segment_tokens
+        counted = group.reached & group.scored
+        tokens = group.segment_tokens
         usual = (tokens * counted).sum(0) / counted.sum(0).clip(min=1)
         saved = ((usual - tokens) / self.starting_tokens).clip(-_MOST, _MOST)
         pass_rate = (group.correct.sum(0) + 1) / (counted.sum(0) + 2)

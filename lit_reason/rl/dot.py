@@ -74,7 +74,8 @@ class KLCov(Loss):
 
     cov_share: float = 0.002
     cov_weight: float = 1.0
-    _means, _lowest = (0.0, 0.0), math.inf  # of one update
+    _means = (0.0, 0.0)  # of one update's advantages and log-probs
+    _lowest = math.inf  # the lowest covariance that is held
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,7 +93,8 @@ class KLCov(Loss):
         return loss
 
     def per_token(self, inputs: LossInputs) -> dict[str, Tensor]:
-        values, held = super().per_token(inputs), self._covariances(inputs.advantage, inputs.sampler) >= self._lowest
+        values = super().per_token(inputs)
+        held = self._covariances(inputs.advantage, inputs.sampler) >= self._lowest
         penalty = self.cov_weight * held * (inputs.new - inputs.old).abs()
         return values | {"loss": values["loss"] + penalty, "held_fraction": held}
 

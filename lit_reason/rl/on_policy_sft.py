@@ -39,5 +39,6 @@ class CrossEntropy(Loss):
         return weights
 
     def per_token(self, inputs: LossInputs) -> dict[str, Tensor]:
-        kl, weight = super().per_token(inputs)["kl"], importance_weight(inputs.old, inputs.sampler)
+        kl = super().per_token(inputs)["kl"]
+        weight = importance_weight(inputs.old, inputs.sampler)
         return {"loss": -weight * inputs.advantage * inputs.new + self.kl * kl, "kl": kl}

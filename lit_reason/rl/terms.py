@@ -17,7 +17,7 @@ class Term:
     """
 
     weight: float = 1.0
-    starting_tokens = 1.0  # for one problem, in the run's first step; the module sets it
+    starting_tokens = 1.0  # for one problem, in the run's first step; RL sets it
 
     @property
     def name(self) -> str:
@@ -62,7 +62,8 @@ class Length(Term):
     def __call__(self, group: Group, ema: float, budget: int) -> np.ndarray:
         if group.correct[group.scored].all() and not self.when_all_correct:
             return np.zeros(len(group.rollouts))
-        beta, counted = group.pass_ratios - ema if self.beta is None else self.beta, group.reached & group.scored
+        beta = group.pass_ratios - ema if self.beta is None else self.beta
+        counted = group.reached & group.scored
         z = _standardise(group.segment_tokens, counted)
         return ((group.correct if self.correct_only else counted) / (1 + np.exp(beta * z))).mean(1)
 

@@ -1,1 +1,1 @@
-"""What a run stores: its folder, what made it, what a change outdates, and the migrations."""
+"""Taking a run up again: its folder, its checkpoint, what made it, and what a change outdates."""

@@ -52,7 +52,8 @@ def outdated_callbacks(
     checkpoint: Mapping[str, Any], config: dict[str, Any], made_by: Mapping[str, str]
 ) -> tuple[type[Callback], ...]:
     """Name all that differs in a resume, and give the kinds of callback whose stored state no longer holds."""
-    flags, content = changed_flags(stored_config(checkpoint), config), checkpoint.get("made_by")
+    flags = changed_flags(stored_config(checkpoint), config)
+    content = checkpoint.get("made_by")
     if flags:
         log.info(f"Flags that differ from the checkpoint's: {'; '.join(flags.values())}.")
     changed = warn_of_changes(content or {}, made_by)

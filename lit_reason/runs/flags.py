@@ -1,4 +1,4 @@
-"""Is this the same run? Every command asks here, and each flag's entry says what it affects."""
+"""What each flag affects. Every command uses this to tell whether two configs are of the same run."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

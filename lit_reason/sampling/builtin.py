@@ -21,13 +21,13 @@ from lit_reason.sampling.engine import Engine, Served, decode, group_by_expert, 
 from lit_reason.sampling.fallback import PADDED, UNPADDED, Batching, Fallback
 from lit_reason.sampling.merged_copy import copy_bytes, merged_copy
 from lit_reason.sampling.sampler import Request, Sampler, Sampling
-from lit_reason.sampling.self_check import SAMPLING, fastest_that_agrees, logprob_gap, trial_requests
+from lit_reason.sampling.self_check import SAMPLING, Candidate, fastest_that_agrees, logprob_gap, trial_requests
 
 log = logging.getLogger(__name__)
 
 _GIB = 1 << 30
 _AMPLE_CACHE = 64 * 4096  # tokens
-FALLBACK_SHARE = 4  # `generate` fills one part in this many: its prefill, and a cache that grows by copying, take more
+FALLBACK_SHARE = 4  # `generate` needs about this many times the memory of its keys and values
 _BLOCKS_TO_CHECK = 64  # the most that the check at start-up takes, whatever the flags say
 
 
@@ -52,10 +52,13 @@ class BuiltinSampler(Sampler):
     ) -> None:
         require(max_rollouts is None or max_rollouts >= 1, "--sampler.max_rollouts must be 1 or more")
         require(kv_gib is None or kv_gib > 0, "--sampler.kv_gib must be above 0")
-        self.max_rollouts, self.kv_gib, self.merge, self.compiled = max_rollouts, kv_gib, merge, None
+        self.max_rollouts = max_rollouts
+        self.kv_gib = kv_gib
+        self.merge = merge
+        self.compiled = None
         if compile:
             self.compiled = torch._dynamo.config.patch(recompile_limit=64)(torch.compile(decode, fullgraph=True))
-        self._checked: dict[tuple[object, ...], Backend | Batching] = {}  # what passed the check, for each set-up
+        self._checked: dict[tuple[object, ...], Candidate] = {}  # what passed the check, for each set-up
         self._warned = False
 
     def cache_bytes(self, free: float, device_type: str) -> float:
@@ -70,7 +73,7 @@ class BuiltinSampler(Sampler):
     def chooses_copy(
         self, fused: bool, sharded: bool, size: float, free: float, bytes_per_token: int, device_type: str
     ) -> bool:
-        """`merges` from plain numbers, so that `check` can ask about a device that is not here."""
+        """Whether to sample from a merged copy. It takes plain numbers, so `check` can ask about any device."""
         if self.merge is not None:
             return self.merge
         if fused:  # its layers are faster as they are, but cannot be compiled
@@ -80,7 +83,8 @@ class BuiltinSampler(Sampler):
 
     def merges(self, policy: Policy) -> bool:
         sharded = any(isinstance(parameter, DTensor) for parameter in policy.parameters())
-        free, per_token = free_memory(policy.device), KVCache.bytes_per_token(policy.model.config, policy.dtype)
+        free = free_memory(policy.device)
+        per_token = KVCache.bytes_per_token(policy.model.config, policy.dtype)
         return self.chooses_copy(policy.fused, sharded, copy_bytes(policy), free, per_token, policy.device.type)
 
     @contextmanager
@@ -89,13 +93,13 @@ class BuiltinSampler(Sampler):
             log.warning("Sampling falls back to transformers' generate, which is slower: %s.", policy.obstacle)
             self._warned = True
         merged = self.merges(policy)
-        # A merged copy already has the compute type, and the policy's own trained weights are float32.
-        self._policy, self._served = policy, Served(
+        self._policy = policy
+        self._served = Served(
             merged_copy(policy, prepack=not policy.obstacle and not self.compiled) if merged else policy.model,
-            torch.float32 if merged else policy.dtype,
+            torch.float32 if merged else policy.dtype,  # a merged copy has the compute type, and needs no autocast
             policy.scorer.scale,
             policy.scorer.cap,
-        )  # fmt: skip
+        )
         try:
             if not policy.obstacle:
                 group_by_expert(self._served.model)
@@ -106,7 +110,7 @@ class BuiltinSampler(Sampler):
             yield
         finally:
             del self._policy, self._served
-            release_memory(policy.device)  # else what learning keeps could pin the cache's large segments
+            release_memory(policy.device)  # so that learning does not allocate inside the cache's freed segments
 
     def sample(
         self, requests: Sequence[Request], sampling: Sampling, progress: Callable[[int], None]
@@ -133,7 +137,7 @@ class BuiltinSampler(Sampler):
 
     def _sample(
         self,
-        backend: Backend | Batching,
+        backend: Candidate,
         requests: Sequence[Request],
         sampling: Sampling,
         progress: Callable[[int], None],
@@ -151,12 +155,13 @@ class BuiltinSampler(Sampler):
         return [groups.get(index, []) for index in range(len(requests))]
 
     def _engine(self, backend: Backend, sampling: Sampling, rows: int, longest: int, max_blocks: int) -> Engine:
-        policy, ever_used = self._policy, rows * (1 + math.ceil(longest / BLOCK_SIZE))
+        policy = self._policy
+        ever_used = rows * (1 + math.ceil(longest / BLOCK_SIZE))
         cache = KVCache(policy.model.config, min(max_blocks, ever_used), policy.dtype, policy.device)
         compiled = self.compiled if backend.compiled else None
         return Engine(self._served, cache, sampling, backend, rows, longest, compiled)
 
-    def _candidates(self, fused: bool) -> Sequence[Backend | Batching]:
+    def _candidates(self, fused: bool) -> Sequence[Candidate]:
         """From the fastest to the safest: the engine's back ends, or else how `generate` may be batched."""
         if self._policy.obstacle:
             return [PADDED, UNPADDED]
@@ -166,11 +171,12 @@ class BuiltinSampler(Sampler):
             return [traceable._replace(name="torch.compile", compiled=True), *found]
         return found
 
-    def _check(self, candidates: Sequence[Backend | Batching]) -> Backend | Batching:
-        source, device = self._policy.source, self._policy.device
+    def _check(self, candidates: Sequence[Candidate]) -> Candidate:
+        source = self._policy.source
+        device = self._policy.device
         requests = trial_requests(probe_batch(source, device).tokens.tolist(), source.context_window)
 
-        def gap_of(candidate: Backend | Batching) -> float:
+        def gap_of(candidate: Candidate) -> float:
             groups = self._sample(candidate, requests, SAMPLING, lambda _: None, 4, _BLOCKS_TO_CHECK)
             return logprob_gap(requests, groups, self._plain_logits)
 
@@ -179,7 +185,8 @@ class BuiltinSampler(Sampler):
     @torch.no_grad()
     def _plain_logits(self, tokens: list[int]) -> Tensor:
         """[tokens, vocabulary] from one forward pass, with no cache."""
-        served, device = self._served, self._policy.device
+        served = self._served
+        device = self._policy.device
         ids, positions = torch.tensor([tokens], device=device), torch.arange(len(tokens), device=device)[None]
         with compute_in(served.autocast, device):
             if self._policy.obstacle:

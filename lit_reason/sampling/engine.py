@@ -78,11 +78,16 @@ class Engine:
         longest: int,
         compiled: Step | None = None,
     ) -> None:
-        self.served, self.cache, self.sampling, self.backend = served, cache, sampling, backend
+        self.served = served
+        self.cache = cache
+        self.sampling = sampling
+        self.backend = backend
         self.scheduler = Scheduler(BlockManager(cache.blocks, cache.block_size), max_rollouts)
-        self.longest, self.burst = min(longest, cache.blocks * cache.block_size), BURST[cache.device.type]
+        self.longest = min(longest, cache.blocks * cache.block_size)
+        self.burst = BURST[cache.device.type]
         self.groups: dict[int, list[Sequence]] = {}  # of the requests that have not ended, by index
-        self.finished, self._indices = 0, itertools.count()
+        self.finished = 0
+        self._indices = itertools.count()
         self._attention = attention = backend.attention()
         self._no_grad = torch.no_grad if compiled else torch.inference_mode
         self._tensor = functools.partial(torch.tensor, device=cache.device)
@@ -107,7 +112,8 @@ class Engine:
 
     def step(self) -> list[tuple[int, list[Rollout]]]:
         """Admit what fits and decode a few tokens. Gives the index and the rollouts of each request that has ended."""
-        device, scheduler = self.cache.device, self.scheduler
+        device = self.cache.device
+        scheduler = self.scheduler
         if not scheduler.unfinished:
             return []
         # Triton and CUDA graphs work on the current device, whichever one the tensors are on.
@@ -124,7 +130,8 @@ class Engine:
 
     def run(self, requests: Iterable[Request], progress: Callable[[int], None]) -> Iterator[tuple[int, list[Rollout]]]:
         """Requests are drawn as there is room for them."""
-        pending, scheduler = iter(requests), self.scheduler
+        pending = iter(requests)
+        scheduler = self.scheduler
         while True:
             while scheduler.unfinished < scheduler.max_rollouts and (request := next(pending, None)):
                 self.add_request(request)
@@ -161,9 +168,11 @@ class Engine:
             rows = min(1 << (rows - 1).bit_length(), self.scheduler.max_rollouts)
             columns = math.ceil(self.longest / self.cache.block_size)
         tokens, positions = np.zeros((2, rows), np.int64)
-        uniforms, block_table = np.zeros((steps, rows)), np.zeros((rows, columns), np.int64)
+        uniforms = np.zeros((steps, rows))
+        block_table = np.zeros((rows, columns), np.int64)
         for row, sequence in enumerate(running):
-            tokens[row], positions[row] = sequence.last_token, sequence.length - 1
+            tokens[row] = sequence.last_token
+            positions[row] = sequence.length - 1
             uniforms[:, row] = sequence.rng.random(steps)
             block_table[row, : len(sequence.block_table)] = sequence.block_table
         return [tokens, uniforms, positions, block_table, *self._attention.plan(block_table)]

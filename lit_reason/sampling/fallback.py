@@ -59,7 +59,9 @@ class Fallback:
 
     def _generate(self, batch: list[Sequence], steps: int, tick: Callable[[], None]) -> None:
         """We draw each token, so seeds mean what they do in the engine."""
-        sampling, device, longest = self.sampling, self.model.device, max(sequence.length for sequence in batch)
+        sampling = self.sampling
+        device = self.model.device
+        longest = max(sequence.length for sequence in batch)
 
         def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
             uniforms = torch.tensor([sequence.rng.random() for sequence in batch], dtype=torch.float64, device=device)

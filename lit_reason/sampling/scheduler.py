@@ -77,7 +77,8 @@ class BlockManager:
     """
 
     def __init__(self, blocks: int, block_size: int) -> None:
-        self.block_size, self.ref_counts = block_size, Counter[int]()
+        self.block_size = block_size
+        self.ref_counts = Counter[int]()
         self.free = dict.fromkeys(range(blocks, 0, -1))  # a stack, so that a CPU touches no more memory than it needs
         self._hash_to_block: dict[bytes, int] = {}
         self._block_to_hash: dict[int, bytes] = {}
@@ -123,7 +124,8 @@ class BlockManager:
         return block
 
     def _hashes(self, tokens: np.ndarray) -> list[bytes]:
-        so_far, hashes = hashlib.sha256(), []
+        so_far = hashlib.sha256()
+        hashes = []
         for start in range(0, len(tokens), self.block_size):
             so_far.update(tokens[start : start + self.block_size].astype(np.int64).tobytes())
             hashes.append(so_far.digest())
@@ -137,7 +139,8 @@ class Scheduler:
     """First come, first served. When the cache is full, the newest rollout is preempted."""
 
     def __init__(self, blocks: BlockManager, max_rollouts: int) -> None:
-        self.blocks, self.max_rollouts = blocks, max_rollouts
+        self.blocks = blocks
+        self.max_rollouts = max_rollouts
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 

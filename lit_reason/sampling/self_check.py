@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lit_reason.kernels.devices import Backend
 from lit_reason.kernels.kv_cache import BLOCK_SIZE
 from lit_reason.records import Rollout
+from lit_reason.sampling.fallback import Batching
 from lit_reason.sampling.sampler import Request, Sampling
 
 log = logging.getLogger(__name__)
@@ -17,13 +18,7 @@ log = logging.getLogger(__name__)
 SAMPLING = Sampling(temperature=1.0, top_p=0.95, stop_ids=frozenset())
 _LIMIT = 6
 
-
-class Named(Protocol):
-    @property
-    def name(self) -> str: ...
-
-
-Candidate = TypeVar("Candidate", bound=Named)
+Candidate = Backend | Batching
 
 
 def trial_requests(text: list[int], context_window: int) -> list[Request]:

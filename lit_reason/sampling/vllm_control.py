@@ -132,8 +132,7 @@ class Control:
             self._ask(Call("/version", method="GET", patience=0))  # one that is down is not waited for
             for name in set(adapters) & set(self._ask(Call("models", read=_names, method="GET"))):
                 self._ask(_unload(name))
-            if torch.cuda.is_initialized():
-                torch.cuda.empty_cache()  # for a server on the same GPU
+            torch.cuda.empty_cache()  # for a server on the same GPU
             asleep = self._wake_weights()
             if replaced:
                 with self._replacing(asleep):

@@ -22,7 +22,9 @@ from lit_reason.sampling.vllm_process import HOST, Server
 from lit_reason.sampling.vllm_weights import adapter_rank
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that vLLM takes
-_OWN_SHARE, _MARGIN, _CPU_SHARE = 0.9, 0.1, 0.3  # of a device's memory
+_OWN_SHARE = 0.9  # of a GPU's memory, where vLLM has it to itself
+_MARGIN = 0.1  # of a shared GPU's memory stays free
+_CPU_SHARE = 0.3  # of the machine's memory
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,9 @@ class Launch:
             "--sampler.args takes no address and no tensor parallelism: use --sampler.tensor_parallel, "
             "or start the server yourself",
         )
-        self.program, self.gpus, self.tensor_parallel = Path(program).absolute(), gpus or [], tensor_parallel
+        self.program = Path(program).absolute()
+        self.gpus = gpus or []
+        self.tensor_parallel = tensor_parallel
 
     def servers(self, policy: Policy, needs: Needs, trainers: list[Gpu], log: Path) -> list[Server]:
         """One node's replicas. `trainers` are the GPUs of its ranks."""
@@ -126,7 +130,8 @@ class Launch:
             not {gpu.name for gpu in own} & {gpu.name for gpu in trainers},
             "--sampler.gpus names a GPU that trains: lower --trainer.devices, or leave --sampler.gpus out to share",
         )
-        gpus, config = own or trainers, policy.source.config
+        gpus = own or trainers
+        config = policy.source.config
         shards = self.tensor_parallel or 1
         if gpus and not self.tensor_parallel:
             weights = sum(weight.numel() for weight in skeleton(config, needs.dtype).parameters())
@@ -135,11 +140,9 @@ class Launch:
             shards = shards_for(gpus, *head_counts(config.get_text_config()), weights, rollout)
         require(len(gpus) % shards == 0, f"--sampler.tensor_parallel must divide vLLM's {len(gpus)} GPUs on this node")
         replicas = [gpus[first : first + shards] for first in range(0, len(gpus), shards)] or [[]]
-        flags = [
-            *_flags(needs, bool(gpus)),
-            f"--tensor-parallel-size={shards}",
-            *["--enable-sleep-mode"] * bool(trainers and not own),
-        ]
+        flags = [*_flags(needs, bool(gpus)), f"--tensor-parallel-size={shards}"]
+        if trainers and not own:
+            flags.append("--enable-sleep-mode")
         return [
             self._server(needs, flags, replica, port, log.with_stem(f"{log.stem}-{number}") if number else log)
             for number, (replica, port) in enumerate(zip(replicas, _free_ports(len(replicas)), strict=True))

@@ -77,7 +77,9 @@ class Processes:
     """Each server runs under a `keeper`, whose process id lies in `scratch` for every rank to read."""
 
     def __init__(self, servers: list[Server], scratch: Path, timeout: float) -> None:
-        self.servers, self.scratch, self.timeout = servers, scratch, timeout
+        self.servers = servers
+        self.scratch = scratch
+        self.timeout = timeout
         self.lock = FileLock(scratch / "lock")
         self._keepers: dict[int, int] = {}  # by port
         # A keeper that has ended is not waited for until `stop`, so that no other process can get its id.

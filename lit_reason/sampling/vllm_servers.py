@@ -78,7 +78,8 @@ class Servers:
 
 class Borrowed(Servers):
     def __init__(self, replicas: Replicas, folder: Path) -> None:
-        self.replicas, self.folder = replicas, folder
+        self.replicas = replicas
+        self.folder = folder
         self._adapters: set[str] = set()
         self._replaced = False
 
@@ -92,7 +93,8 @@ class Borrowed(Servers):
         _swap_handlers(signal.SIG_DFL, _stop)
 
     def close(self) -> None:
-        adapters, replaced, self._adapters, self._replaced = self._adapters, self._replaced, set(), False
+        adapters, self._adapters = self._adapters, set()
+        replaced, self._replaced = self._replaced, False
         try:
             if self.leads and (adapters or replaced):
                 self.each(lambda control: control.restore(adapters, replaced))
@@ -118,11 +120,14 @@ class Owned(Servers):
     """Each node has its own, on its loopback address, so nodes need not share a folder for the weights."""
 
     def __init__(self, launch: Launch, parent: Path, concurrency: int, timeout: float, patience: float) -> None:
-        self.launch, self.parent, self._pace = launch, parent, (concurrency, timeout, patience)
+        self.launch = launch
+        self.parent = parent
+        self._pace = (concurrency, timeout, patience)
         self._running: tuple[Needs, Processes] | None = None
 
     def open(self, policy: Policy, workload: Workload) -> None:
-        needs, ranks = Needs.of(policy, workload.longest(), workload.learns), workload.ranks
+        needs = Needs.of(policy, workload.longest(), workload.learns)
+        ranks = workload.ranks
         if self._running and self._running[0].cover(needs):
             return
         self.close()
@@ -143,7 +148,8 @@ class Owned(Servers):
 
         self.folder, servers = self.lead(planned)
         processes = Processes(servers, self.folder, timeout=self._pace[1])
-        self.replicas, self._running = Replicas([server.url for server in servers], *self._pace), (needs, processes)
+        self.replicas = Replicas([server.url for server in servers], *self._pace)
+        self._running = (needs, processes)
         self.replicas.watch = processes.watch
         self.lead(
             lambda: self.surviving(lambda: self.each(Control.check_release), ranks.cancel_if_signalled, None), ranks
@@ -160,9 +166,10 @@ class Owned(Servers):
 
     def surviving(self, work: Callable[[], Result], waiting: Callable[[], None], version: Version | None) -> Result:
         assert self._running
-        processes, tries = self._running[1], 0
+        processes = self._running[1]
+        tries = 0
         while True:
-            # Or the other ranks would start the servers again, for a run that is over.
+            # Stop the other ranks from starting the servers again for a run that is over.
             require(
                 self.folder.is_dir(),
                 f"{self.folder} is gone, because a rank has ended or someone deleted it: run the command again",

@@ -11,7 +11,8 @@ from lit_reason.storage.run_folder import RunFolder
 
 
 class MetricsFile(Logger):
-    name, version = "metrics", ""
+    name = "metrics"
+    version = ""
 
     def __init__(self, run: RunFolder) -> None:
         super().__init__()

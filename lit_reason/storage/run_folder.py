@@ -175,7 +175,8 @@ class RunFolder:
 
     def keep_checkpoint(self, name: str, step: int) -> None:
         """Copy a checkpoint to a name with its step, so that it outlives the next save. Shards are not copied."""
-        path, kept = self.checkpoint(name), self.checkpoint(f"{name}-step-{step:06d}")
+        path = self.checkpoint(name)
+        kept = self.checkpoint(f"{name}-step-{step:06d}")
         if not kept.exists():
             with path.open("rb") as source, replacing(kept) as copy:
                 shutil.copyfileobj(source, copy)
