@@ -53,8 +53,10 @@ def task_descriptions(sets: Iterable[list[Problem]], collector: Collector) -> st
 
 def of_task_code(sets: Iterable[list[Problem]], collector: Collector) -> dict[str, str]:
     """The user's own code. For a built-in task it is empty, or its `rules`."""
-    code = {_code(collector.task_of(problems[0])) for problems in sets} - {""}
-    return {"task's code": _digest(sorted(code)) if code else ""}
+    tasks = [collector.task_of(problems[0]) for problems in sets]
+    code = set(map(_code, tasks)) - {""}
+    reader = max((task.reader_version for task in tasks), default=1)
+    return {"task's code": _digest(sorted(code)) if code else "", "answer reader": str(reader)}
 
 
 def _is_built_in(task: Task) -> bool:
