@@ -112,7 +112,8 @@ def adapter_logprobs(folder: Path, trained: Trained, texts: list[Probe]) -> tupl
 @torch.no_grad()
 def merged_logprobs(folder: Path, policy: Policy, texts: list[Probe], dtype: str) -> tuple[Tensor, dict[str, Tensor]]:
     """Through plain transformers: without any rounding to bfloat16, and with it."""
-    model = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=torch.float32)
+    kind = model_class(AutoConfig.from_pretrained(folder))
+    model = kind.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
     as_stored = _plain_logprobs(model, texts)
     if dtype == "float16":
         return as_stored, {}

@@ -60,6 +60,7 @@ def load_model(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, bnb_4bit_quant_storage=dtype
         )
         options = {"quantization_config": nf4, "dtype": dtype, "device_map": {"": device}}
+    options["use_kernels"] = False  # on a GPU, transformers would fetch layers from the Hub and run them
     try:
         model, report = model_class(config).from_pretrained(
             source.base, config=config, output_loading_info=True, **options

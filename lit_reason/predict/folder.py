@@ -13,6 +13,7 @@ from lit_reason.analysis.wording import counted
 from lit_reason.errors import UserError
 from lit_reason.predict.input_rows import InputRows
 from lit_reason.predict.journal import Journal
+from lit_reason.runs.flags import PACE
 from lit_reason.storage.evaluation import what_changed
 from lit_reason.storage.files import replace_file, replacing, require_version
 from lit_reason.storage.ownership import require_own
@@ -58,6 +59,10 @@ def _changes(folder: RunFolder, settings: dict[str, Any]) -> list[str]:
         raise UserError(f"{path} is missing or damaged: restore it, or choose another --output") from error
     version = stored.get("version")
     require_version(path, version, FORMAT_VERSION)
+    for side in (stored, settings):  # earlier releases stored these too, so they are dropped here
+        side["policy"] = {
+            name: value for name, value in side.get("policy", {}).items() if f"--policy.{name}" not in PACE
+        }
     content = what_changed(stored.pop("made_by", {}), settings.pop("made_by", {}))
     return [name for name in stored | settings if stored.get(name) != settings.get(name)] + list(content.values())
 

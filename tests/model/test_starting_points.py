@@ -174,3 +174,7 @@ def test_mxfp4_and_fp8_are_widened_and_not_quantised_again(model_type, quantise,
 def test_other_quantised_models_are_refused(config, tmp_path):
     edit_config(save_tiny_model(tmp_path), quantization_config=config)
     assert_refused(f"quantised with {config['quant_method']}.*unquantised model", tmp_path, lora_rank=2)
+
+
+def test_no_layer_is_replaced_by_code_from_the_hub(tiny_llama):
+    assert not load_policy(tiny_llama).model.use_kernels

@@ -86,6 +86,13 @@ def test_a_finished_folder_is_never_taken_again(tmp_path):
     first.release()
 
 
+def test_a_prediction_goes_on_under_a_policy_flag_that_changes_no_answer(tmp_path):
+    first = open_folder(tmp_path / "run", {"policy": {"name": "a", "activation_checkpointing": False}})
+    assert open_folder(tmp_path / "run", {"policy": {"name": "a", "activation_checkpointing": True}}).id == first.id
+    assert open_folder(tmp_path / "run", {"policy": {"name": "b"}}).path == tmp_path / "run-2"
+    first.release()
+
+
 def test_a_damaged_reply_is_sampled_again_and_the_others_are_kept():
     file = io.BytesIO()
     journal = Journal(file, 3)
