@@ -105,6 +105,11 @@ def is_maths(task: str) -> bool:
     return bool(re.match(r"(math|number)(?![\w.])", task))
 
 
+def measure_of(task: str) -> str:
+    """What the share of right replies is called, given an evaluation's `settings.task`. Logs have no golds."""
+    return "agreement" if re.search(r"(?:^|, )agree(?![\w.])", task) else "accuracy"
+
+
 def strict_json(value: object) -> str:
     """A dataclass becomes an object. Nan and infinity, which JSON does not have, become null."""
     return json.dumps(json.loads(json.dumps(value, default=vars), parse_constant=lambda _: None), indent=2)
