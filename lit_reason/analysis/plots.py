@@ -54,7 +54,7 @@ _STATES: dict[str, Any] = {  # each has its own marker too, for readers who see 
 _STEADY = ("val/accuracy", "val/tokens_per_problem", "budget/tokens", "pass_ratio/ema")  # drawn without smoothing
 
 
-def _as_png(draw: Callable[..., Figure]) -> Callable[..., bytes]:
+def as_png(draw: Callable[..., Figure]) -> Callable[..., bytes]:
     @functools.wraps(draw)
     def render(*data: object) -> bytes:
         with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
@@ -66,7 +66,7 @@ def _as_png(draw: Callable[..., Figure]) -> Callable[..., bytes]:
     return render
 
 
-@_as_png
+@as_png
 def tradeoff_plot(summaries: Mapping[str, Mapping[str, Summary]], runs: Sequence[Run]) -> Figure:
     """A panel for each set and a point for each evaluation; an arrow joins a run's first and last."""
     sets = list(dict.fromkeys(name for by_set in summaries.values() for name in by_set))
@@ -88,7 +88,7 @@ def tradeoff_plot(summaries: Mapping[str, Mapping[str, Summary]], runs: Sequence
     return figure
 
 
-@_as_png
+@as_png
 def frontier_plot(found: Sequence[Point]) -> Figure:
     """Each kind of free alternative has a colour, and each trained model is a star."""
     figure = Figure(figsize=(11, 6), layout="constrained")
@@ -114,7 +114,7 @@ def frontier_plot(found: Sequence[Point]) -> Figure:
     return figure
 
 
-@_as_png
+@as_png
 def slices_plot(slices: Sequence[Slice], overall: Estimate, margin: float) -> Figure:
     figure = Figure(figsize=(11, 1.4 + 0.26 * (len(slices) + 1)), layout="constrained")
     panel = figure.add_subplot()
@@ -137,7 +137,7 @@ def _kind(point: Point) -> str:
     return point.name.partition("_")[0] if point.free else f"trained {point.name}"
 
 
-@_as_png
+@as_png
 def training_plot(runs: Sequence[Run]) -> Figure:
     logged = {title: how for title, how in _CURVES.items() if any(set(how[0]) & set(run.metrics) for run in runs)}
     figure, panels = _panels(len(logged), [run.name for run in runs], height=2.6)
@@ -153,7 +153,7 @@ def training_plot(runs: Sequence[Run]) -> Figure:
     return figure
 
 
-@_as_png
+@as_png
 def scaling_plot(curve: Sequence[ScalePoint]) -> Figure:
     """Accuracy and tokens against N, and against the budget; a column is left out if its setting never varies."""
     axes: dict[str, tuple[Callable[[ScalePoint], int], Callable[[ScalePoint], str]]] = {
@@ -184,7 +184,7 @@ def scaling_plot(curve: Sequence[ScalePoint]) -> Figure:
     return figure
 
 
-@_as_png
+@as_png
 def length_plot(found: Mapping[str, LengthBins]) -> Figure:
     ks = sorted({each.k for each in found.values()} - {1})
     labels = [f"{label}, k = {each.k}" if len(ks) > 1 else label for label, each in found.items()]
@@ -199,7 +199,7 @@ def length_plot(found: Mapping[str, LengthBins]) -> Figure:
     return figure
 
 
-@_as_png
+@as_png
 def reflection_plot(found: Mapping[str, Reflection]) -> Figure:
     figure, (panel,) = _panels(1, list(found))
     width = 0.8 / len(found)
