@@ -31,6 +31,7 @@ class Request:
     limit: int
     chat: Chat | None = None  # for a sampler that needs no tokenizer
     control: "Request | None" = None  # in a stream: a harmless question, to tell a bad prompt from a bad server
+    episode: int | None = None  # the same for all turns of an episode, each of which goes on from the last
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Sampling:
     temperature: float  # 0 is greedy
     top_p: float
     stop_ids: frozenset[int]
+    ends_loops: bool = True  # by the rule in `loops.py`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +117,7 @@ class Sampler(ABC):
     ) -> Iterator[tuple[int, list[Rollout]]]:
         """Each request's index and rollouts, in any order, drawing requests as there is room for them.
 
+        `requests` may run dry and have more later, so ask it again after each result.
         One prompt does not stop the others: if a server answers its `control` but not it, it gets no rollouts.
         """
         waiting, index, finished = iter(requests), 0, 0
