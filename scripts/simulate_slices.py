@@ -1,8 +1,8 @@
-"""Measure how often a verdict names a harmed slice: when no slice lost anything, and when a quarter did.
+"""Measure how often a slice is called harmed, or likely harmed: when none lost anything, and when a quarter did.
 
     python scripts/simulate_slices.py QUESTIONS.jsonl --column=file --value=multiarith
 
-The questions are real, and the outcomes are simulated. Each problem has a pass rate, and each evaluation has five
+The questions are real, and the outcomes are simulated. Each problem has a pass rate, and each evaluation has some
 columns of four values that mean nothing. The harmed quarter is drawn from the questions that have the value.
 """
 
@@ -29,6 +29,7 @@ class World:
     loss: float = 0.0  # on a quarter of the problems
     gain: float = 0.0  # on the others
     column: bool = False  # whether a column marks the quarter
+    idle_columns: int = 5
     margin: float = 0.02
     cluster_size: int = 1  # related problems share their luck
 
@@ -40,7 +41,7 @@ class World:
         base = random.beta(2, 2, self.problems)  # with a mean of one half
         tuned = np.where(in_quarter, base * (1 - 2 * self.loss), base + (1 - base) * 2 * self.gain)
         facts = []
-        for index, values in enumerate(random.integers(4, size=(self.problems, 5))):
+        for index, values in enumerate(random.integers(4, size=(self.problems, self.idle_columns))):
             columns: dict[str, str | float] = {f"idle {n}": str(value) for n, value in enumerate(values)}
             columns |= {"quarter": str(in_quarter[index])} if self.column else {}
             facts.append(ProblemFacts(str(index // self.cluster_size), columns))
@@ -68,18 +69,24 @@ NO_LOSS = {
     "400 x 1": World(samples=1),
     "400 x 4, in clusters of 5": World(cluster_size=5),
     "400 x 4, margin 0": World(margin=0),
+    "200 x 4, no columns": World(200, idle_columns=0),
 }
 LOSS = {
     "400 x 4, 20 points lost": World(loss=0.2, gain=0.1),
     "400 x 4, 10 points lost": World(loss=0.1, gain=0.1),
-    "400 x 1, 20 points lost": World(samples=1, loss=0.2, gain=0.1),
+    "200 x 4, 17.5 points lost, no idle columns": World(200, loss=0.175, gain=0.14, idle_columns=0),
 }
 
 
-def harm_rate(world: World, marked: list[str], others: list[str], trials: int, seed: int) -> float:
+def alarm_rates(world: World, marked: list[str], others: list[str], trials: int, seed: int) -> tuple[float, float]:
+    """How often some slice is harmed, and how often some slice is at least likely harmed, which withholds a saving."""
     random = np.random.default_rng(seed)
-    found = (find_slices(world.draw(random, marked, others), world.margin) for _ in range(trials))
-    return sum(any(each.harmed for each in slices) for slices in found) / trials
+    harmed = likely = 0
+    for _ in range(trials):
+        slices = find_slices(world.draw(random, marked, others), world.margin)
+        harmed += any(each.harmed for each in slices)
+        likely += any(each.likely_harmed for each in slices)
+    return harmed / trials, likely / trials
 
 
 def simulate(questions: str, *, column: str, value: str, trials: int = 200, seed: int = 1) -> None:
@@ -95,13 +102,15 @@ def simulate(questions: str, *, column: str, value: str, trials: int = 200, seed
     rows = [json.loads(line) for line in Path(questions).read_text(encoding="utf-8").splitlines()]
     marked = [row["question"] for row in rows if row[column] == value]
     others = [row["question"] for row in rows if row[column] != value]
-    alarms = [[name, f"{harm_rate(world, marked, others, trials, seed):.1%}"] for name, world in NO_LOSS.items()]
-    print(table([["no loss", "a slice is named"], *alarms]), end="\n\n", flush=True)
-    found = [["a quarter is harmed", "found with a column", "found from the text"]]
-    for name, world in LOSS.items():
-        rates = (harm_rate(replace(world, column=has), marked, others, trials, seed) for has in (True, False))
-        found.append([name, *(f"{rate:.1%}" for rate in rates)])
-    print(table(found))
+
+    def cells(world: World) -> list[str]:
+        return [f"{rate:.1%}" for rate in alarm_rates(world, marked, others, trials, seed)]
+
+    alarms = [[name, *cells(world)] for name, world in NO_LOSS.items()]
+    print(table([["no loss", "harmed", "withheld"], *alarms]), end="\n\n", flush=True)
+    found = [[name, *cells(replace(world, column=True)), *cells(world)] for name, world in LOSS.items()]
+    header = ["a quarter is harmed", "with a column: harmed", "withheld", "from the text: harmed", "withheld"]
+    print(table([header, *found]))
 
 
 if __name__ == "__main__":

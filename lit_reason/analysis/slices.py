@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import NormalDist
 from typing import Literal
 
 import numpy as np
@@ -18,9 +19,11 @@ from lit_reason.errors import require
 from lit_reason.terminal import one_line
 
 FALSE_ALARMS = 0.05  # the most that any slice at all is called harmed, when none is
-Kind = Literal["set", "fixed", "word", "predicted"]
-# Each kind's part of the false alarms, so that a thousand words do not drown the user's own sets.
-_WEIGHTS: dict[Kind, float] = {"set": 0.3, "fixed": 0.25, "word": 0.15, "predicted": 0.3}
+# The same for "likely harmed", if every slice lost just the margin. Where none lost anything, it is far rarer.
+_LIKELY_ALARMS = 0.2
+Kind = Literal["set", "column", "measured", "word", "predicted"]
+# Each kind's part of the false alarms, so that lengths and words do not drown the user's own sets and columns.
+_WEIGHTS: dict[Kind, float] = {"set": 0.3, "column": 0.5, "measured": 0.12, "word": 0.08, "predicted": 0.3}
 _PREDICTED_SHARES = (0.2, 0.05)
 _FEWEST_PREDICTED = 50  # problems, for any share but the first
 _FEWEST_WITH_WORD = 10  # fewer could not show a loss among so many words
@@ -28,6 +31,7 @@ _MOST_VALUES = 100  # of a column
 _MOST_NUMBERS = 20  # more distinct numbers are a measurement, and no categories
 _FEWEST_PER_VALUE = 3  # problems, on average
 _COLLAPSE = 0.9  # the share of its right answers that luck rarely takes from a slice
+_FEWEST_COLLAPSED = 4  # problems
 _EXAMPLES = 3
 Members = Iterable[tuple[str, np.ndarray]]  # names, each with the indices of its problems
 
@@ -40,6 +44,7 @@ class Slice:
     members: np.ndarray  # indices in `whole`
     margin: float
     p_value: float  # against a loss of at most the margin
+    adjusted: float = 1.0  # the p-value, allowing for all the slices that were tested
     harmed: bool = False
 
     @cached_property
@@ -61,11 +66,26 @@ class Slice:
         return "held" if lowest > -self.margin else "unresolved"
 
     @property
-    def seems_lost(self) -> bool:
-        """A whole set or a collapse needs less evidence to stop a saving than to be called harmed."""
+    def likely_harmed(self) -> bool:
+        """It takes less evidence to withhold a saving than to call a slice harmed."""
+        return self.adjusted <= _LIKELY_ALARMS or self._has_collapsed
+
+    @property
+    def _has_collapsed(self) -> bool:
+        """A handful of problems can never pass the correction, even if all of them are lost."""
         lost = -self.pairs.accuracy_change.sum()
-        has_collapsed = lost >= _COLLAPSE * max(self.pairs.base.accuracy.sum(), MIN_PROMPTS)
-        return self.harmed or ((self.kind == "set" or has_collapsed) and self.accuracy_change.high < -self.margin)
+        is_most = lost >= _COLLAPSE * max(self.pairs.base.accuracy.sum(), _FEWEST_COLLAPSED)
+        return bool(is_most and self.accuracy_change.high < -self.margin)
+
+    @property
+    def growth_needed(self) -> float:
+        """How many times its problems would show the measured loss, four times in five. At least twice."""
+        if not 0 < self.p_value < self.adjusted <= _LIKELY_ALARMS:
+            return 2.0
+        reached, wanted, power = map(
+            NormalDist().inv_cdf, (self.p_value, FALSE_ALARMS * self.p_value / self.adjusted, 0.2)
+        )
+        return max(((wanted + power) / reached) ** 2, 2.0)
 
     @property
     def examples(self) -> list[str]:
@@ -90,7 +110,8 @@ def find_slices(pairs: Pairs, margin: float, named: Collection[str] = (), others
     found = _slices(pairs, margin, "set", _sets(pairs))
     if len(pairs):
         shapes = list(_by_shape(pairs))
-        found += _slices(pairs, margin, "fixed", [*_by_gold(pairs), *_by_column(pairs, named), *shapes])
+        found += _slices(pairs, margin, "column", [*_by_gold(pairs), *_by_column(pairs, named)])
+        found += _slices(pairs, margin, "measured", shapes)
         found += _by_text(pairs, margin, [members for _, members in shapes])
     # One set of problems is one test, whatever names it has.
     distinct: dict[bytes, Slice] = {}
@@ -126,22 +147,27 @@ def _with_holm(found: list[Slice]) -> list[Slice]:
     tested = [each for each in found if len(each.members) >= MIN_PROMPTS]
     counts = Counter(each.kind for each in tested)
     weights = {kind: _WEIGHTS[kind] / count for kind, count in counts.items()}
-    remaining, harmed = sum(_WEIGHTS[kind] for kind in counts), set()
+    remaining = sum(_WEIGHTS[kind] for kind in counts)
+    highest = 0.0
+    corrected = {}
     for each in sorted(tested, key=lambda each: each.p_value / weights[each.kind]):
-        if each.p_value > FALSE_ALARMS * weights[each.kind] / remaining:
-            break
-        harmed.add(id(each))
+        highest = min(max(highest, each.p_value * remaining / weights[each.kind]), 1.0)
+        corrected[id(each)] = replace(each, adjusted=highest, harmed=highest <= FALSE_ALARMS)
         remaining -= weights[each.kind]
-    return [replace(each, harmed=id(each) in harmed) for each in found]
+    return [corrected.get(id(each), each) for each in found]
 
 
 def _worth_showing(found: list[Slice]) -> list[Slice]:
-    """The worst of many words always looks bad, so a word is shown only if it is harmed, and then only one."""
-    harmed = sorted((each for each in found if each.harmed), key=lambda each: each.p_value)
-    word = next((each for each in harmed if each.kind == "word"), None)
-    # A slice that a column names tells the user more than one that was found.
-    harmed.sort(key=lambda each: each.kind in ("word", "predicted"))
-    return [each for each in (*harmed, *(f for f in found if not f.harmed)) if each.kind != "word" or each is word]
+    """The worst of many words always looks bad, so a word is shown only if it is likely harmed, and then only one."""
+    words = [each for each in found if each.kind == "word" and each.adjusted <= _LIKELY_ALARMS]
+    shown = [each for each in found if each.kind != "word"] + sorted(words, key=lambda each: each.p_value)[:1]
+    harmed = sorted((each for each in shown if each.harmed), key=telling_first)
+    return [*harmed, *(each for each in shown if not each.harmed)]
+
+
+def telling_first(part: Slice) -> tuple[bool, float]:
+    """A key to sort by. A slice that a column names tells the user more than one that was found in the text."""
+    return part.kind in ("word", "predicted"), part.p_value
 
 
 def _sets(pairs: Pairs) -> Members:
@@ -238,10 +264,11 @@ def _by_base(pairs: Pairs, margin: float) -> list[Slice]:
     solved = by_problem(sorting[known], lambda row: row.correct, scored=True)
     tokens = by_problem(sorting[known], lambda row: row.segment_tokens).round()
     parts = {
-        "problems that the base finds easy": solved >= 0.75,
-        "problems that the base finds middling": (solved > 0.25) & (solved < 0.75),
-        "problems that the base finds hard": solved <= 0.25,
+        "problems that the starting model finds easy": solved >= 0.75,
+        "problems that the starting model finds middling": (solved > 0.25) & (solved < 0.75),
+        "problems that the starting model finds hard": solved <= 0.25,
     }
-    parts |= {f"problems that take the base {level} tokens": own for level, own in levels(tokens, 4, 4).items()}
+    for level, own in levels(tokens, 4, 4).items():
+        parts[f"problems that take the starting model {level} tokens"] = own
     members = ((name, np.flatnonzero(own)) for name, own in parts.items() if not own.all())
-    return _slices(compared[known], margin, "fixed", members)
+    return _slices(compared[known], margin, "measured", members)

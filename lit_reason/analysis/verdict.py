@@ -11,8 +11,8 @@ import numpy as np
 from lit_reason.analysis.intervals import MIN_PROMPTS, Estimate, prompts_needed
 from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.scores import Scores, known_mean
-from lit_reason.analysis.slices import Slice, find_slices, has_other_samples
-from lit_reason.analysis.wording import counted, margin_points, margin_words, points, some_of, token_words
+from lit_reason.analysis.slices import Slice, find_slices, has_other_samples, telling_first
+from lit_reason.analysis.wording import counted, margin_points, margin_words, measure_of, points, some_of, token_words
 from lit_reason.errors import require
 
 DEFAULT_MARGIN = 0.02
@@ -53,7 +53,8 @@ def check_margin(margin: float) -> None:
 def judge(pairs: Pairs, margin: float, columns: Collection[str] = (), others: Sequence[Pairs] = ()) -> Verdict:
     """`columns` are more to slice by. `others` are test sets, which have a say in accuracy but not in tokens."""
     kept = covered(pairs)
-    verdict = judge_pooled(kept, margin)
+    measure = measure_of(pairs.tuned.evaluation.settings.task)
+    verdict = judge_pooled(kept, margin, measure)
     left_out = Counter(np.where(np.isnan(pairs.worst_accuracy_change), "got no score", pairs.faults()))
     coverage = left_out.pop("", 0) / len(pairs)
     evaluations = [side.evaluation for each in (pairs, *others) for side in (each.base, each.tuned)]
@@ -63,7 +64,7 @@ def judge(pairs: Pairs, margin: float, columns: Collection[str] = (), others: Se
     slices = find_slices(kept, margin, columns, [part for name, part in test_sets.items() if name not in idle])
     verdict = replace(verdict, coverage=coverage, slices=slices, not_checked=list(_not_checked(pairs, idle)))
 
-    verdict = _unless_hidden(verdict, doubts, margin)
+    verdict = _unless_hidden(verdict, doubts, margin, measure)
     if verdict.outcome is Outcome.SHOWN and any(each.is_unevenly_scored for each in (kept, *test_sets.values())):
         worst = find_slices(kept.worst_case(), margin, columns, [each.worst_case() for each in test_sets.values()])
         verdict = _unless_unscored(verdict, worst)
@@ -74,10 +75,10 @@ def judge(pairs: Pairs, margin: float, columns: Collection[str] = (), others: Se
     return replace(verdict, reasons=reasons, doubts=doubts)
 
 
-def _unless_hidden(verdict: Verdict, doubts: list[str], margin: float) -> Verdict:
+def _unless_hidden(verdict: Verdict, doubts: list[str], margin: float, measure: str) -> Verdict:
     """The pooled verdict stands, unless it may hide a loss."""
     if harmed := [each for each in verdict.slices if each.harmed]:
-        return _with_harm(verdict, harmed, margin)
+        return _with_harm(verdict, harmed, margin, measure)
     if verdict.outcome is Outcome.WORSE:
         return verdict
     if doubts:
@@ -85,15 +86,24 @@ def _unless_hidden(verdict: Verdict, doubts: list[str], margin: float) -> Verdic
     if verdict.coverage < 1 - MOST_LEFT_OUT and not math.isnan(verdict.accuracy_change.value):
         cure = "To settle it, correct --task or the golds of the others, or remove them."
         return overruled(verdict, f"the task can score only {_share_down(verdict.coverage)} of the problems", cure)
-    if verdict.outcome is Outcome.SHOWN and (lost := next((each for each in verdict.slices if each.seems_lost), None)):
-        finding = f"accuracy seems to have fallen on {lost.name}: {points(lost.accuracy_change)}"
-        return overruled(verdict, finding, "To settle it, add more such problems.")
-    return verdict
+    if not (lost := _likeliest_harmed(verdict.slices)):
+        return verdict
+    finding = f"{measure} has likely fallen on {lost.name}: {points(lost.accuracy_change)}"
+    if verdict.outcome is Outcome.INCONCLUSIVE:
+        return replace(verdict, reasons=[*verdict.reasons, f"Also, {finding}."])
+    size = len(lost.members)
+    wanted = counted(_rounded_up(size * lost.growth_needed), "such problem")
+    cure = f"About {wanted} would settle it, if that loss is real. It was judged on {size:,}."
+    return overruled(verdict, finding, cure)
+
+
+def _likeliest_harmed(slices: list[Slice]) -> Slice | None:
+    return min((each for each in slices if each.likely_harmed), key=telling_first, default=None)
 
 
 def _unless_unscored(verdict: Verdict, worst_case: list[Slice]) -> Verdict:
     """A gain elsewhere must not pay for a slice whose replies got no score."""
-    if not (lost := next((each for each in worst_case if each.seems_lost), None)):
+    if not (lost := _likeliest_harmed(worst_case)):
         return verdict
     lost = replace(lost, name=f"{lost.name}, in the worst case", harmed=False)
     finding = f"samples that only one side left unscored may hide a loss on {lost.name}"
@@ -117,14 +127,14 @@ def _says_nothing(pairs: Pairs) -> bool:
     return is_guessing(pairs.base) and is_guessing(pairs.tuned) and pairs.changes()[0].high >= 0
 
 
-def _with_harm(verdict: Verdict, harmed: list[Slice], margin: float) -> Verdict:
+def _with_harm(verdict: Verdict, harmed: list[Slice], margin: float, measure: str) -> Verdict:
     first, *others = harmed
     size = counted(len(first.members), "problem")
     if verdict.outcome is Outcome.WORSE:
         reasons = [*verdict.reasons, f"Harmed slices: {some_of([each.name for each in harmed], 3)}."]
         return replace(verdict, reasons=reasons)
     reasons = [
-        f"{_OPENINGS[Outcome.WORSE]}: accuracy fell by {-100 * first.accuracy_change.value:.1f} points on one slice, "
+        f"{_OPENINGS[Outcome.WORSE]}: {measure} fell by {-100 * first.accuracy_change.value:.1f} points on one slice, "
         f"{first.name} ({size}), which is beyond {margin_words(margin)}."
     ]
     if others:
@@ -136,16 +146,16 @@ def _not_checked(pairs: Pairs, idle_sets: list[str]) -> Iterator[str]:
     yield "safety, truthfulness, and any skill or language that the problems do not ask for"
     yield "kinds of problem that no column or set names, unless their words give them away"
     if not has_other_samples(pairs):
-        yield "the problems that the base finds easy or hard, which takes --eval.samples=2 or more, sampled at random"
+        yield "the problems that the starting model finds easy or hard, which takes --eval.samples=2 or more at random"
     for name in idle_sets:
         yield f"set {name}, on which neither side does better than guessing"
 
 
-def judge_pooled(pairs: Pairs, margin: float) -> Verdict:
+def judge_pooled(pairs: Pairs, margin: float, measure: str = "accuracy") -> Verdict:
     """Shown needs both claims to be shown, so their errors do not add up."""
     check_margin(margin)
     accuracy, tokens = pairs.changes()
-    evidence, caveats = _evidence(pairs)
+    evidence, caveats = _evidence(pairs, measure)
 
     def verdict(outcome: Outcome, finding: str, *advice: str, needed: int | None = None) -> Verdict:
         return Verdict(outcome, [f"{_OPENINGS[outcome]}: {finding}.", *caveats, *advice], accuracy, tokens, needed)
@@ -158,7 +168,7 @@ def judge_pooled(pairs: Pairs, margin: float) -> Verdict:
         return verdict(Outcome.INCONCLUSIVE, "neither side does better than guessing, so no saving counts", cure)
     faults = []
     if accuracy.high < -margin:
-        faults.append(f"accuracy fell by {-100 * accuracy.value:.1f} points, which is beyond {margin_words(margin)}")
+        faults.append(f"{measure} fell by {-100 * accuracy.value:.1f} points, which is beyond {margin_words(margin)}")
     if tokens.low > 1:
         faults.append(f"it spends {token_words(tokens.value)}")
     if faults:
@@ -173,7 +183,7 @@ def judge_pooled(pairs: Pairs, margin: float) -> Verdict:
     advice = []
     if lowest > -margin:
         held = f"{100 * accuracy.value:.1f} points higher" if lowest > 0 else f"within {margin_points(margin)}"
-        finding = f"{spent} accuracy is {held}"
+        finding = f"{spent} {measure} is {held}"
         if saves:
             return verdict(Outcome.SHOWN, finding)
     elif evidence.is_unevenly_scored:
@@ -182,9 +192,9 @@ def judge_pooled(pairs: Pairs, margin: float) -> Verdict:
     else:
         unseen = accuracy.low > -margin  # the interval alone would have passed
         loss = -100 * (lowest if unseen else accuracy.low)
-        finding = f"{spent} accuracy may be {loss:z.1f} points lower, and the margin is {margin_points(margin)}"
+        finding = f"{spent} {measure} may be {loss:z.1f} points lower, and the margin is {margin_points(margin)}"
         advice += ["So few problems can miss a rare failure."] if unseen else []
-    needed, cure = _problems_needed(evidence, accuracy, tokens, margin)
+    needed, cure = _problems_needed(evidence, accuracy, tokens, margin, measure)
     return verdict(Outcome.INCONCLUSIVE, finding, *advice, cure, needed=needed)
 
 
@@ -194,14 +204,14 @@ def overruled(verdict: Verdict, finding: str, *cure: str) -> Verdict:
     return replace(verdict, outcome=Outcome.INCONCLUSIVE, reasons=reasons, problems_needed=None)
 
 
-def _evidence(pairs: Pairs) -> tuple[Pairs, list[str]]:
+def _evidence(pairs: Pairs, measure: str) -> tuple[Pairs, list[str]]:
     """The problems that could show a loss of accuracy, each once, and why others are not among them."""
     useful, caveats = ~np.isnan(pairs.worst_accuracy_change), []
     for name, part in pairs.by_set().items():
         if is_guessing(part.tuned) and is_guessing(part.base):
             useful &= pairs.base.set_name != name
             chance = part.base.chance.mean()
-            level = f"no better than chance ({chance:.0%})" if chance > _NEAR_CHANCE else "at or near zero accuracy"
+            level = f"no better than chance ({chance:.0%})" if chance > _NEAR_CHANCE else f"at or near zero {measure}"
             caveats.append(f"On {name}, both sides are {level}: the task or the golds are probably misread.")
     if (clusters := pairs.clusters()) < len(pairs):
         caveats.append(
@@ -217,7 +227,9 @@ def is_guessing(scores: Scores) -> bool:
     return bool(chance > 0 and scores.bootstrap().share(scores.accuracy).low <= chance)
 
 
-def _problems_needed(pairs: Pairs, accuracy: Estimate, tokens: Estimate, margin: float) -> tuple[int | None, str]:
+def _problems_needed(
+    pairs: Pairs, accuracy: Estimate, tokens: Estimate, margin: float, measure: str
+) -> tuple[int | None, str]:
     bootstrap, saving, room, premises = pairs.bootstrap(), 1 - tokens.value, accuracy.value + margin, []
     if not saving > 0:
         if not math.isfinite(saving) or tokens.low > 1 - _SUPPOSED_SAVING:
@@ -226,15 +238,19 @@ def _problems_needed(pairs: Pairs, accuracy: Estimate, tokens: Estimate, margin:
         premises.append(f"the true saving is {saving:.0%}")
     if room <= margin / 4:  # so near the margin, the number would be huge and mean nothing
         room = margin
-        premises.append("accuracy is really unchanged")
+        premises.append(f"{measure} is really unchanged")
     if not room:
-        return None, "With a margin of 0, only a rise in accuracy can pass. To settle it, allow a margin."
+        return None, f"With a margin of 0, only a rise in {measure} can pass. To settle it, allow a margin."
     premise = " and ".join(premises) or "the measured changes hold"
     prompts = bootstrap.prompts
     for_accuracy = prompts_needed(prompts * bootstrap.variance(pairs.worst_accuracy_change), room)
     token_variance = prompts * bootstrap.variance(pairs.tuned.tokens, pairs.base.tokens)
     for_tokens = prompts_needed(token_variance, saving, rare_losses=False)
-    needed = math.ceil(max(for_accuracy, for_tokens, MIN_PROMPTS, 1.2 * prompts) * len(pairs) / prompts)
-    unit = 10 ** max(len(str(needed)) - 2, 0)
-    needed = math.ceil(needed / unit) * unit
+    needed = _rounded_up(max(for_accuracy, for_tokens, MIN_PROMPTS, 1.2 * prompts) * len(pairs) / prompts)
     return needed, f"About {counted(needed, 'problem')} would settle it, if {premise}. It was judged on {len(pairs):,}."
+
+
+def _rounded_up(count: float) -> int:
+    """To two digits."""
+    unit = 10 ** max(len(str(math.ceil(count))) - 2, 0)
+    return math.ceil(count / unit) * unit

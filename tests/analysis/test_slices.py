@@ -3,6 +3,7 @@
 import importlib
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -86,7 +87,7 @@ def test_a_quarter_that_nothing_marks_is_found_from_the_bases_other_samples(side
     before = np.random.default_rng(0).random((400, 4)) < np.where(QUARTER, 1, 0.4)[:, None]
     result = compare(*sides(before, np.tile(~QUARTER[:, None], 4)))
     assert result.verdict.accuracy_change.low > 0
-    assert list(harmed(result)) == ["problems that the base finds easy"]
+    assert list(harmed(result)) == ["problems that the starting model finds easy"]
 
 
 def test_luck_alone_harms_no_slice(sides):
@@ -94,7 +95,7 @@ def test_luck_alone_harms_no_slice(sides):
     before, after = np.random.default_rng(0).random((2, 400, 2)) < 0.5
     result = compare(*sides(before, after), margin=0.1)
     assert result.outcome == "shown"
-    assert "problems that the base finds easy" in [each.name for each in result.verdict.slices]
+    assert "problems that the starting model finds easy" in [each.name for each in result.verdict.slices]
 
 
 @pytest.mark.parametrize("samples", [2, 4])
@@ -103,7 +104,7 @@ def test_sides_that_share_their_seeds_harm_no_slice(sides, samples):
     same = np.random.default_rng(0).random((400, samples)) < 0.5
     result = compare(*sides(same, same))
     changes = {each.name: each.accuracy_change.value for each in result.verdict.slices}
-    assert (result.outcome, changes["problems that the base finds hard"]) == ("shown", 0)
+    assert (result.outcome, changes["problems that the starting model finds hard"]) == ("shown", 0)
 
 
 def test_one_word_can_mark_a_slice(sides):
@@ -134,10 +135,24 @@ def test_the_verdict_says_what_it_could_not_tell(sides):
     assert "Not checked: safety" in str(result) and "--eval.samples=2" in str(result)
 
 
+@pytest.mark.parametrize(("lost", "outcome"), [(9, "shown"), (15, "inconclusive"), (21, "worse")])
+def test_a_slice_that_is_only_likely_harmed_withholds_the_saving(sides, lost, outcome):
+    """Of the 50 in one file, 5 are gained. Of the other 150, 30 are."""
+    files = np.arange(200) % 4
+    place = np.arange(200) // 4
+    before = np.where(files == 0, place >= 5, place % 5 > 0)
+    after = (files > 0) | (place < 50 - lost)
+    result = compare(*sides(before, after, [ProblemFacts(columns={"file": "abcd"[each]}) for each in files]))
+    assert result.outcome == outcome
+    if outcome == "inconclusive":
+        assert result.verdict.reasons[0].startswith("Inconclusive: accuracy has likely fallen on file = a: -20.0")
+        assert re.fullmatch(r"About 1\d0 such problems would settle it.* judged on 50\.", result.verdict.reasons[1])
+
+
 def test_a_class_of_five_that_is_wholly_lost_keeps_a_saving_from_being_shown(sides):
     rare = np.arange(400) % 80 == 0
     result = compare(*sides(*trade(rare), gold=["fraud" if own else f"class {n % 19}" for n, own in enumerate(rare)]))
-    assert result.verdict.reasons[0].startswith("Inconclusive: accuracy seems to have fallen on gold = fraud")
+    assert result.verdict.reasons[0].startswith("Inconclusive: accuracy has likely fallen on gold = fraud")
 
 
 def test_so_does_a_class_that_the_base_only_mostly_got_right(sides):
@@ -145,7 +160,7 @@ def test_so_does_a_class_that_the_base_only_mostly_got_right(sides):
     before, after = trade(rare)
     before[[0, 50]] = False
     result = compare(*sides(before, after, gold=["fraud" if own else f"class {n % 19}" for n, own in enumerate(rare)]))
-    assert result.verdict.reasons[0].startswith("Inconclusive: accuracy seems to have fallen on gold = fraud: -75.0")
+    assert result.verdict.reasons[0].startswith("Inconclusive: accuracy has likely fallen on gold = fraud: -75.0")
 
 
 def test_a_class_is_sliced_however_many_classes_there_are(store, rows):
@@ -179,7 +194,7 @@ def test_a_set_too_small_to_be_harmed_still_keeps_a_saving_from_being_shown(stor
         return store(name, {"usual": rows(usual, tokens), "rare": rare})
 
     result = compare(evaluation("base", np.arange(400) % 3 > 0, 1, 100), evaluation("tuned", [1] * 400, 0, 50))
-    assert result.verdict.reasons[0].startswith("Inconclusive: accuracy seems to have fallen on set rare: -100.0")
+    assert result.verdict.reasons[0].startswith("Inconclusive: accuracy has likely fallen on set rare: -100.0")
 
 
 @pytest.mark.parametrize(("every", "outcome", "covered"), [(10, "shown", 0.9), (4, "inconclusive", 0.75)])
@@ -312,7 +327,7 @@ def test_simulated_alarms_are_rare_and_a_harmed_quarter_is_found(monkeypatch):
     others = [f"{text} in coins" for text in topic_questions(300, "x", 1)]
 
     def rate(trials, **world):
-        return simulation.harm_rate(simulation.World(**world), marked, others, trials, seed=0)
+        return simulation.alarm_rates(simulation.World(**world), marked, others, trials, seed=0)[0]
 
     assert rate(20) <= 0.05
     assert rate(10, loss=0.2, gain=0.1, column=True) >= 0.9
