@@ -24,6 +24,7 @@ from lit_reason.analysis.wording import (
     amount,
     counted,
     describe_model,
+    measure_of,
     money,
     percent,
     points,
@@ -58,6 +59,16 @@ class Comparison:
     def outcome(self) -> str:
         """`shown`, `worse` or `inconclusive`."""
         return self.verdict.outcome.name.lower()
+
+    @property
+    def measure(self) -> str:
+        """`accuracy`, or `agreement` where there are no golds."""
+        return measure_of(self.base.settings.task)
+
+    @property
+    def right(self) -> str:
+        """What a reply that counts is called."""
+        return "correct" if self.measure == "accuracy" else "agreeing"
 
     def as_dict(self) -> dict[str, Any]:
         """What `compare --json` prints."""
@@ -98,16 +109,18 @@ def compare(
         cure = "To settle it, evaluate both with the same settings."
         verdict = overruled(verdict, f"the evaluations are not comparable, because {confounding}", cure)
     notes = [f"These settings differ, which is allowed: {'; '.join(harmless)}."] if harmless else []
+    measure = measure_of(base.settings.task)
     for side, evaluation, scores in (("base", base, base_scores), ("tuned", tuned, tuned_scores)):
         if len(scores) > len(paired):
             unpaired = counted(len(scores) - len(paired), "problem")
             notes.append(f"The verdict leaves out {unpaired} that only the {side} side has.")
         if scores.unscored:
-            notes.append(f"Accuracy leaves out {counted(scores.unscored, 'unscored sample')} of the {side} side.")
+            unscored = counted(scores.unscored, "unscored sample")
+            notes.append(f"{measure.capitalize()} leaves out {unscored} of the {side} side.")
         if (truncated := scores.mean("truncated").mean()) > _OFTEN_TRUNCATED and not evaluation.settings.force_answer:
             notes.append(
                 f"The {side} side reached its limit of {evaluation.settings.token_limit:,} tokens in "
-                f"{truncated:.0%} of samples, so its accuracy and tokens hold for that limit only."
+                f"{truncated:.0%} of samples, so its {measure} and tokens hold for that limit only."
             )
     if new and not old and (drafts := _drafts(pairs.base)):
         notes.append(
@@ -207,6 +220,7 @@ def _prompt_changes(base: Evaluation, tuned: Evaluation) -> str:
 def comparison_json(comparison: Comparison, prices: Prices | None = None, shown: Sequence[Point] = ()) -> str:
     pairs, verdict = comparison.pairs, comparison.verdict
     record = {"verdict": comparison.outcome, "reasons": verdict.reasons, "notes": comparison.notes}
+    record["measure"] = comparison.measure
     sizes = {"distinct_problems": pairs.clusters(), "problems_needed": verdict.problems_needed}
     scope = {"coverage": verdict.coverage, "doubts": verdict.doubts, "not_checked": verdict.not_checked}
     scope["slices"] = list(map(_slice_record, verdict.slices))
@@ -232,7 +246,7 @@ def comparison_text(comparison: Comparison, prices: Prices | None, listed: int, 
     sides = {"base": comparison.base, "tuned": comparison.tuned}
     heading = [f"{side:<7}{one_line(f'{describe_model(e.settings)} ({e.folder})')}" for side, e in sides.items()]
     blocks = ["\n".join([*heading, describe_pairs(comparison)]), *map(table, comparison_tables(comparison, prices))]
-    worse = got_worse(comparison.pairs)
+    worse = got_worse(comparison)
     lines = [describe_movement(comparison.pairs)]
     for where, before, after, question in worse[1 : listed + 1]:
         lines.append(f"  {one_line(where)}: {before} -> {after}  {one_line(question, 80)}")
@@ -268,7 +282,8 @@ def worst_first(slices: Sequence[Slice]) -> list[Slice]:
 
 def slices_table(slices: Sequence[Slice]) -> Table:
     rows = [[each.name, f"{len(each.members):,}", points(each.accuracy_change), each.state] for each in slices]
-    return [["slice", "problems", "change in accuracy", "state"], *rows]
+    measure = measure_of(", ".join(each.whole.base.evaluation.settings.task for each in slices))
+    return [["slice", "problems", f"change in {measure}", "state"], *rows]
 
 
 def describe_scope(verdict: Verdict, public: bool = False) -> list[str]:
@@ -306,13 +321,13 @@ def comparison_tables(comparison: Comparison, prices: Prices | None = None) -> l
 
     overall = [
         ["", "base", "tuned", "change"],
-        row("accuracy", "accuracy", percent, points(figures["accuracy_change"])),
+        row(comparison.measure, "accuracy", percent, points(figures["accuracy_change"])),
         row("tokens per problem", "tokens_per_problem", amount, relative(figures["token_ratio"])),
-        row("tokens per correct answer", "tokens_per_correct", amount),
+        row(f"tokens per {comparison.right} answer", "tokens_per_correct", amount),
         row("truncated", "truncated", percent, points(figures["truncated_change"])),
     ]
-    overall += [row("cost of 1,000 correct", "cost_of_1000_correct", money)] if prices else []
-    by_set = [["set", "problems", "change in accuracy", "change in tokens"]]
+    overall += [row(f"cost of 1,000 {comparison.right}", "cost_of_1000_correct", money)] if prices else []
+    by_set = [["set", "problems", f"change in {comparison.measure}", "change in tokens"]]
     for name, part in figures["sets"].items():
         by_set.append([name, f"{part['problems']:,}", points(part["accuracy_change"]), relative(part["token_ratio"])])
     return [overall, by_set] if len(by_set) > 2 else [overall]
@@ -351,9 +366,11 @@ def _changes(pairs: Pairs) -> dict[str, Any]:
     }
 
 
-def got_worse(pairs: Pairs) -> Table:
+def got_worse(comparison: Comparison) -> Table:
     """The problems that lost accuracy, the largest loss first."""
-    change, rows = pairs.accuracy_change, [["problem", "correct before", "correct after", "question"]]
+    pairs = comparison.pairs
+    change = pairs.accuracy_change
+    rows = [["problem", f"{comparison.right} before", f"{comparison.right} after", "question"]]
     for index in np.argsort(change, kind="stable")[: (change < 0).sum()]:
         grades = [[row.correct for row in side.rows[index] if row.scored] for side in (pairs.base, pairs.tuned)]
         counts = [f"{sum(correct)}/{len(correct)}" for correct in grades]

@@ -19,11 +19,13 @@ def before_and_after(comparison: Comparison) -> dict[str, list[ShownRollout]]:
     change = np.nan_to_num(pairs.accuracy_change)
     # title, problem, and whether each side should show a correct sample (None: what it mostly gave)
     choices: list[tuple[str, int, bool | None, bool | None]] = [
-        ("The median change in length", by_tokens[len(pairs) // 2], None, None),
-        ("The best change in length", by_tokens[0], None, None),
+        ("A typical change in length", by_tokens[len(pairs) // 2], None, None),
+        ("The largest cut in length", by_tokens[0], None, None),
     ]
-    choices += [("The largest loss of accuracy", int(change.argmin()), True, False)] if change.min() < 0 else []
-    choices += [("The largest gain in accuracy", int(change.argmax()), False, True)] if change.max() > 0 else []
+    if change.min() < 0:
+        choices.append((f"The largest loss of {comparison.measure}", int(change.argmin()), True, False))
+    if change.max() > 0:
+        choices.append((f"The largest gain in {comparison.measure}", int(change.argmax()), False, True))
     examples = {}  # by problem, so that none is shown twice
     for title, index, before, after in choices:
         sides = [(comparison.base, pairs.base, before), (comparison.tuned, pairs.tuned, after)]

@@ -12,7 +12,7 @@ from lit_reason.analysis.frontier import Point
 from lit_reason.analysis.intervals import Bootstrap, Estimate
 from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.scores import linked
-from lit_reason.analysis.wording import counted, points, relative
+from lit_reason.analysis.wording import counted, measure_of, points, relative
 
 DOES_AS_WELL = ("behind", "level", "dearer")  # the standings in which training has not paid
 
@@ -24,6 +24,7 @@ class Standing:
     problems: int  # that it is judged on
     accuracy_change: Estimate  # trained - alternative
     token_ratio: Estimate  # trained / alternative
+    measure: str = "accuracy"
 
     def __str__(self) -> str:
         shares = [f"{name} ({share:.0%})" for name, share in self.alternative.items()]
@@ -31,12 +32,13 @@ class Standing:
         words = {"ahead": "is ahead of", "behind": "is behind", "level": "is not clearly ahead of or behind"}
         claim = "No free alternative spends as few tokens as the trained model. Against the cheapest"
         if self.standing == "dearer":
-            claim = "The trained model is not clearly more accurate than a free alternative that spends fewer tokens"
+            better = "more accurate" if self.measure == "accuracy" else f"higher in {self.measure}"
+            claim = f"The trained model is not clearly {better} than a free alternative that spends fewer tokens"
         elif self.standing in words:
             claim = f"At equal tokens, the trained model {words[self.standing]} the best free alternative"
         return (
-            f"{claim}, {name}: accuracy {points(self.accuracy_change)}, tokens {relative(self.token_ratio)}, on the "
-            f"{counted(self.problems, 'problem')} that were not used to choose it."
+            f"{claim}, {name}: {self.measure} {points(self.accuracy_change)}, tokens {relative(self.token_ratio)}, "
+            f"on the {counted(self.problems, 'problem')} that were not used to choose it."
         )
 
 
@@ -60,14 +62,16 @@ def standing(trained: Point, free: Sequence[Point], half: Collection[str] = ()) 
         return None
     is_cheapest = own.tokens.mean() < min(each.scores.tokens[rest].mean() for each in free)
     outcome = _outcome(change, ratio, is_cheapest, is_mix=len(mix) > 1)
-    return Standing({each.name: share for each, share in mix}, outcome, int(rest.sum()), change, ratio)
+    shares = {each.name: share for each, share in mix}
+    return Standing(shares, outcome, int(rest.sum()), change, ratio, measure_of(trained.evaluation.settings.task))
 
 
 def standing_against(rival: Point, trained: Point) -> Standing:
     """On a test set that had no part in choosing either."""
     change, ratio = Pairs(rival.scores, trained.scores).changes()
     outcome = _outcome(change, ratio, is_cheapest=True, is_mix=False)
-    return Standing({rival.name: 1.0}, outcome, len(trained.scores), change, ratio)
+    measure = measure_of(trained.evaluation.settings.task)
+    return Standing({rival.name: 1.0}, outcome, len(trained.scores), change, ratio, measure)
 
 
 def _outcome(change: Estimate, ratio: Estimate, is_cheapest: bool, is_mix: bool) -> str:
