@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lit_reason.analysis import comparison
 from lit_reason.analysis.comparison import Comparison
@@ -95,14 +96,24 @@ def is_one_compress(folders: Sequence[Path]) -> bool:
     return any(map(holds_compress, folders))
 
 
-def compare_compressed(folder: Path, margin: float | None = None, columns: Sequence[str] = ()) -> Comparison:
-    """The one verdict of a `compress` folder, for its summary, its report and its model's card."""
+def judged_strength(folder: Path) -> float | None:
+    """The multiple of the trained change that a `compress` puts on its test set. None if it has judged nothing."""
+    with _stored_state(folder) as state:
+        return None if state.get("unjudged") else float(state.get("strength", 1))
+
+
+@contextmanager
+def _stored_state(folder: Path) -> Iterator[dict[str, Any]]:
     try:
-        margin = (
-            float(json.loads((folder / _COMPRESS_FILE).read_bytes())["config"]["margin"]) if margin is None else margin
-        )
+        yield dict(json.loads((folder / _COMPRESS_FILE).read_bytes()))
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise UserError(f"{folder / _COMPRESS_FILE} is damaged: restore it") from error
+
+
+def compare_compressed(folder: Path, margin: float | None = None, columns: Sequence[str] = ()) -> Comparison:
+    """The one verdict of a `compress` folder, for its summary, its report and its model's card."""
+    with _stored_state(folder) as state:
+        margin = float(state["config"]["margin"]) if margin is None else margin
     begun = [name for name in OTHER_SETS if (folder / name / "base").is_dir()]
     (base, trained), *others = (both_models(folder / name) for name in (TEST_SET, *begun))
     return comparison.compare(base, trained, margin, columns=columns, others=others)

@@ -4,15 +4,17 @@ The plain percentile bootstrap is too narrow on small sets and has no width on a
 Bayesian bootstrap with a prior, and token counts, which are skewed, use a studentised bootstrap of their logarithm.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, wraps
+from statistics import NormalDist
 
 import numpy as np
 
 RESAMPLES = 4000
-TAILS = (0.025, 0.975)
+TAIL = 0.025
 NORMAL_QUANTILE = 1.96
 WORST_CASE_TAIL = 0.04  # leaves room under 5% for the noise of resampling
 MIN_PROMPTS = 5  # fewer say nothing about the spread of a token count
@@ -50,7 +52,7 @@ def p_value_of_loss(changes: np.ndarray, blocks: np.ndarray, margin: float) -> f
     mean = totals.sum() / (len(changes) + usual_size)
     if len(sizes) < MIN_PROMPTS or mean >= -margin:
         return 1.0
-    reach = np.abs(totals / sizes).max()
+    reach = np.abs(totals / sizes).max() or 1.0
     squares = ((totals - mean * sizes) ** 2).sum() + usual_size**2 * (reach**2 + mean**2)
     t_squared = ((mean + margin) * (len(changes) + usual_size)) ** 2 / (squares * (freedom + 1) / freedom)
     # Wallace's (1959) normal deviate for Student's t, which spares importing SciPy.
@@ -67,7 +69,7 @@ def _without_nan(interval: Callable[..., Estimate]) -> Callable[..., Estimate]:
         if not known.any():
             return Estimate(math.nan, math.nan, math.nan)
         rest = self if known.all() else Bootstrap(self._prompt[known], self._set[self._prompt][known])
-        return interval(rest, *(each[known] for each in values))
+        return interval(rest.stricter(self._errors), *(each[known] for each in values))
 
     return of_the_known
 
@@ -80,6 +82,17 @@ class Bootstrap:
         self.prompts = len(first)
         self._sizes = np.bincount(self._prompt).astype(float)
         self._set = np.unique(set_name[first].astype(str), return_inverse=True)[1]
+        self._errors = 1.0
+
+    def stricter(self, errors: float) -> "Bootstrap":
+        """Its intervals and bounds miss the truth only this share as often."""
+        other = copy.copy(self)
+        other._errors = errors
+        return other
+
+    @property
+    def _tails(self) -> tuple[float, float]:
+        return TAIL * self._errors, 1 - TAIL * self._errors
 
     @_without_nan
     def share(self, values: np.ndarray) -> Estimate:
@@ -103,7 +116,7 @@ class Bootstrap:
         It adds one prompt that went from all right to all wrong. For plain counts this is Clopper and Pearson's bound.
         """
         means = self._weighted_means(self._totals(changes), prior=(-1.0,), prior_weight=1.0)
-        return float(np.quantile(means, WORST_CASE_TAIL))
+        return float(np.quantile(means, WORST_CASE_TAIL * self._errors))
 
     @_without_nan
     def ratio(self, top: np.ndarray, bottom: np.ndarray | None = None) -> Estimate:
@@ -119,9 +132,10 @@ class Bootstrap:
         error = float(np.linalg.norm(tops - bottoms))
         if error < 1e-12:
             return Estimate(value, value, value)
-        low, high = np.quantile(_studentised_log_ratios(tops, bottoms, error), TAILS, method="nearest")
+        low, high = np.quantile(_studentised_log_ratios(tops, bottoms, error), self._tails, method="nearest")
         # Two or three prompts that differ look like a skew, and would pull one end in: keep the normal interval too.
-        low, high = min(low, -NORMAL_QUANTILE), max(high, NORMAL_QUANTILE)
+        normal = NormalDist().inv_cdf(self._tails[1])
+        low, high = min(low, -normal), max(high, normal)
         with np.errstate(over="ignore"):
             return Estimate(value, float(value * np.exp(-high * error)), float(value * np.exp(-low * error)))
 
@@ -134,7 +148,7 @@ class Bootstrap:
     def _bounded_mean(self, values: np.ndarray, prior: tuple[float, float], limits: tuple[float, float]) -> Estimate:
         value = float(values.mean())
         totals = value * self._sizes + self._within_sets(self._totals(values) - value * self._sizes)
-        low, high = np.clip(np.quantile(self._weighted_means(totals, prior, prior_weight=0.5), TAILS), *limits)
+        low, high = np.clip(np.quantile(self._weighted_means(totals, prior, prior_weight=0.5), self._tails), *limits)
         return Estimate(value, min(float(low), value), max(float(high), value))
 
     def _weighted_means(self, totals: np.ndarray, prior: tuple[float, ...], prior_weight: float) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Parts of the problems, each tested for a loss that the pooled accuracy would hide."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from lit_reason.analysis.intervals import MIN_PROMPTS, Estimate, p_value_of_loss
+from lit_reason.analysis.intervals import MIN_PROMPTS, TAIL, Estimate, p_value_of_loss
 from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.scores import by_problem, levels
 from lit_reason.analysis.text_slices import count_numbers, predicted_ranks, questions_by_term
@@ -21,6 +22,11 @@ from lit_reason.terminal import one_line
 FALSE_ALARMS = 0.05  # the most that any slice at all is called harmed, when none is
 # The same for "likely harmed", if every slice lost just the margin. Where none lost anything, it is far rarer.
 _LIKELY_ALARMS = 0.2
+_SUSPECT_ALARMS = 0.5  # for choices that a later test will judge
+# Judging stops early only if each slice rules out this loss beyond the margin, over the root of its share of the
+# problems: 10 points for a quarter. A slice of any size takes about as many problems in all to do that.
+_LARGE_LOSS = 0.05
+_HALF = 0.5
 Kind = Literal["set", "column", "measured", "word", "predicted"]
 # Each kind's part of the false alarms, so that lengths and words do not drown the user's own sets and columns.
 _WEIGHTS: dict[Kind, float] = {"set": 0.3, "column": 0.5, "measured": 0.12, "word": 0.08, "predicted": 0.3}
@@ -71,6 +77,19 @@ class Slice:
         return self.adjusted <= _LIKELY_ALARMS or self._has_collapsed
 
     @property
+    def is_suspect(self) -> bool:
+        return self.adjusted <= _SUSPECT_ALARMS or self._has_collapsed
+
+    @property
+    def may_hide_a_loss(self) -> bool:
+        """One that more replies might well show."""
+        changes = self.pairs.accuracy_change
+        if self.is_suspect or changes.mean() <= -_HALF:
+            return True
+        large = self.margin + _LARGE_LOSS / math.sqrt(len(self.members) / len(self.whole))
+        return large < 1 and p_value_of_loss(-changes, self.pairs.blocks(), -large) > TAIL
+
+    @property
     def _has_collapsed(self) -> bool:
         """A handful of problems can never pass the correction, even if all of them are lost."""
         lost = -self.pairs.accuracy_change.sum()
@@ -95,8 +114,13 @@ class Slice:
         return [self.pairs.base.rows[index, 0].question for index in worst if change[index] < 0]
 
 
-def find_slices(pairs: Pairs, margin: float, named: Collection[str] = (), others: Sequence[Pairs] = ()) -> list[Slice]:
-    """The harmed ones come first. `named` are columns, and `others` are test sets that are not among `pairs`."""
+def find_slices(
+    pairs: Pairs, margin: float, named: Collection[str] = (), others: Sequence[Pairs] = (), errors: float = 1.0
+) -> list[Slice]:
+    """The harmed ones come first. `named` are columns, and `others` are test sets that are not among `pairs`.
+
+    `errors` is the share of the false alarms that this test may take.
+    """
     stored_names = {*pairs.base.evaluation.checks.slices, *pairs.tuned.evaluation.checks.slices}
     held = {name for own in _columns(pairs) for name in own}
     for name in named:
@@ -121,7 +145,7 @@ def find_slices(pairs: Pairs, margin: float, named: Collection[str] = (), others
     found = [*distinct.values(), *_by_base(pairs, margin)]
     for other in map(_scored, others):
         found += _slices(other, margin, "set", _sets(other))
-    return _worth_showing(_with_holm(found))
+    return _worth_showing(_with_holm(found, errors * FALSE_ALARMS))
 
 
 def has_other_samples(pairs: Pairs) -> bool:
@@ -142,7 +166,7 @@ def _slices(pairs: Pairs, margin: float, kind: Kind, named: Members) -> list[Sli
     ]
 
 
-def _with_holm(found: list[Slice]) -> list[Slice]:
+def _with_holm(found: list[Slice], level: float) -> list[Slice]:
     """Holm's correction, with weights. A slice that is too small to test takes no part of the false alarms."""
     tested = [each for each in found if len(each.members) >= MIN_PROMPTS]
     counts = Counter(each.kind for each in tested)
@@ -152,7 +176,7 @@ def _with_holm(found: list[Slice]) -> list[Slice]:
     corrected = {}
     for each in sorted(tested, key=lambda each: each.p_value / weights[each.kind]):
         highest = min(max(highest, each.p_value * remaining / weights[each.kind]), 1.0)
-        corrected[id(each)] = replace(each, adjusted=highest, harmed=highest <= FALSE_ALARMS)
+        corrected[id(each)] = replace(each, adjusted=highest, harmed=highest <= level)
         remaining -= weights[each.kind]
     return [corrected.get(id(each), each) for each in found]
 

@@ -46,28 +46,45 @@ class Verdict:
     not_checked: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Look:
+    """One of several verdicts on a growing test. Together they err no more often than a single verdict would."""
+
+    shown: float = 1.0  # its share of the chance of a false "shown"
+    worse: float = 1.0  # and of a false "worse"
+    is_last: bool = True
+
+
+ONLY_LOOK = Look()
+
+
 def check_margin(margin: float) -> None:
     require(0 <= margin < 1, f"the margin is {margin:g}, but must be a share from 0 to below 1: 0.02 is two points")
 
 
-def judge(pairs: Pairs, margin: float, columns: Collection[str] = (), others: Sequence[Pairs] = ()) -> Verdict:
+def judge(
+    pairs: Pairs, margin: float, columns: Collection[str] = (), others: Sequence[Pairs] = (), look: Look = ONLY_LOOK
+) -> Verdict:
     """`columns` are more to slice by. `others` are test sets, which have a say in accuracy but not in tokens."""
     kept = covered(pairs)
     measure = measure_of(pairs.tuned.evaluation.settings.task)
-    verdict = judge_pooled(kept, margin, measure)
+    verdict = judge_pooled(kept, margin, measure, look)
     left_out = Counter(np.where(np.isnan(pairs.worst_accuracy_change), "got no score", pairs.faults()))
     coverage = left_out.pop("", 0) / len(pairs)
     evaluations = [side.evaluation for each in (pairs, *others) for side in (each.base, each.tuned)]
     doubts = list(dict.fromkeys(doubt for each in evaluations for doubt in each.doubts))
     test_sets = {name: part[part.faults() == ""] for each in others for name, part in each.by_set().items()}
     idle = [name for name, part in test_sets.items() if _says_nothing(part)]
-    slices = find_slices(kept, margin, columns, [part for name, part in test_sets.items() if name not in idle])
+    telling = [part for name, part in test_sets.items() if name not in idle]
+    slices = find_slices(kept, margin, columns, telling, look.worse)
     verdict = replace(verdict, coverage=coverage, slices=slices, not_checked=list(_not_checked(pairs, idle)))
 
     verdict = _unless_hidden(verdict, doubts, margin, measure)
     if verdict.outcome is Outcome.SHOWN and any(each.is_unevenly_scored for each in (kept, *test_sets.values())):
         worst = find_slices(kept.worst_case(), margin, columns, [each.worst_case() for each in test_sets.values()])
         verdict = _unless_unscored(verdict, worst)
+    if verdict.outcome is Outcome.SHOWN and not look.is_last:
+        verdict = _unless_too_early(verdict)
     reasons = [*verdict.reasons, *doubts]
     if left_out:
         counts = ", and ".join(f"{count:,} that {why}" for why, count in left_out.items())
@@ -99,6 +116,15 @@ def _unless_hidden(verdict: Verdict, doubts: list[str], margin: float, measure: 
 
 def _likeliest_harmed(slices: list[Slice]) -> Slice | None:
     return min((each for each in slices if each.likely_harmed), key=telling_first, default=None)
+
+
+def _unless_too_early(verdict: Verdict) -> Verdict:
+    """A pooled gain is clear long before a loss in a part is. The other test sets are whole, and will not grow."""
+    growing = (each for each in verdict.slices if len(each.members) < len(each.whole))
+    if not (open_slice := next((each for each in growing if each.may_hide_a_loss), None)):
+        return verdict
+    finding = f"the replies so far may hide a large loss on {open_slice.name}"
+    return overruled(verdict, finding, "To settle it, let judging go on.")
 
 
 def _unless_unscored(verdict: Verdict, worst_case: list[Slice]) -> Verdict:
@@ -151,7 +177,7 @@ def _not_checked(pairs: Pairs, idle_sets: list[str]) -> Iterator[str]:
         yield f"set {name}, on which neither side does better than guessing"
 
 
-def judge_pooled(pairs: Pairs, margin: float, measure: str = "accuracy") -> Verdict:
+def judge_pooled(pairs: Pairs, margin: float, measure: str = "accuracy", look: Look = ONLY_LOOK) -> Verdict:
     """Shown needs both claims to be shown, so their errors do not add up."""
     check_margin(margin)
     accuracy, tokens = pairs.changes()
@@ -167,15 +193,16 @@ def judge_pooled(pairs: Pairs, margin: float, measure: str = "accuracy") -> Verd
         cure = "Run `lit-reason check` to see how the replies are read, and then evaluate again."
         return verdict(Outcome.INCONCLUSIVE, "neither side does better than guessing, so no saving counts", cure)
     faults = []
-    if accuracy.high < -margin:
+    wide = pairs.bootstrap().stricter(look.worse)
+    if accuracy.high < -margin and wide.share_change(pairs.accuracy_change).high < -margin:
         faults.append(f"{measure} fell by {-100 * accuracy.value:.1f} points, which is beyond {margin_words(margin)}")
-    if tokens.low > 1:
+    if tokens.low > 1 and wide.ratio(pairs.tuned.tokens, pairs.base.tokens).low > 1:
         faults.append(f"it spends {token_words(tokens.value)}")
     if faults:
         return verdict(Outcome.WORSE, ", and ".join(faults))
 
     # Both claims must hold for all the problems, and also for those that are evidence.
-    strict, changes = evidence.bootstrap(), evidence.worst_accuracy_change
+    strict, changes = evidence.bootstrap().stricter(look.shown), evidence.worst_accuracy_change
     lowest = min(accuracy.low, strict.share_change(changes).low, strict.worst_share_change(changes))
     saves = max(tokens.high, strict.ratio(evidence.tuned.tokens, evidence.base.tokens).high) < 1
     spent = token_words(tokens.value) if saves else "a saving in tokens is not shown"
@@ -193,7 +220,9 @@ def judge_pooled(pairs: Pairs, margin: float, measure: str = "accuracy") -> Verd
         unseen = accuracy.low > -margin  # the interval alone would have passed
         loss = -100 * (lowest if unseen else accuracy.low)
         finding = f"{spent} {measure} may be {loss:z.1f} points lower, and the margin is {margin_points(margin)}"
-        advice += ["So few problems can miss a rare failure."] if unseen else []
+        if unseen:
+            in_rounds = "A test in rounds needs a wider interval than the one shown."
+            advice.append(in_rounds if look.shown < 1 else "So few problems can miss a rare failure.")
     needed, cure = _problems_needed(evidence, accuracy, tokens, margin, measure)
     return verdict(Outcome.INCONCLUSIVE, finding, *advice, cure, needed=needed)
 

@@ -21,7 +21,8 @@ class Checkpointer(Checkpoint):
 
     Args:
         every_steps: Steps between two saves. A run also saves after a validation, at its end, and when it is stopped.
-        best: The highest `accuracy`, or the fewest `tokens` at or above --objective.accuracy_floor; null keeps none.
+        best: The highest `accuracy`, or the fewest `tokens` at or above --objective.accuracy_floor with no fallen
+            slice; null keeps none.
         sharded: Under fsdp, whether each rank saves its own shards; null does so from 10 GB up.
     """
 

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from lit_reason.exporting.writing import new_folder, write_settings
 from lit_reason.model.lora import round_merged
 from lit_reason.model.policy import Policy
 from lit_reason.model.saving import on_host, save_adapter, save_merged
+from lit_reason.model.shards import own_part
 
 SERVED_TYPE = "bfloat16"  # servers round a float32 model to this without being asked
 TOLERANCE = 0.05  # nats a token
@@ -28,7 +30,8 @@ def export_model(trained: Trained, output: Path, *, adapter: bool, dtype: str, t
         policy = Policy(trained.source, trained.settings, dtype=torch.float32, device=torch.device("cpu"))
         trained.require_starting_weights()  # only now are the Hub's weights sure to be here
         start = policy_logprobs(policy, texts)
-        policy.load_trained_state(trained.weights)
+        with at_strength(policy, trained.strength):
+            policy.load_trained_state(trained.weights)
         target = policy_logprobs(policy, texts)
         require(
             target.isfinite().all(), f"{trained.checkpoint} gives log-probs that are not finite: use another checkpoint"
@@ -55,6 +58,22 @@ def export_model(trained: Trained, output: Path, *, adapter: bool, dtype: str, t
         )
         (draft / "README.md").write_text(model_card(trained, fidelity, adapter, dtype), encoding="utf-8")
     return fidelity
+
+
+@contextmanager
+def at_strength(policy: Policy, strength: float) -> Iterator[None]:
+    """Load trained weights inside the block. Of the change that they make, `strength` times is then left."""
+    if strength == 1:
+        yield
+        return
+    start = policy.copy_of_trained()
+    yield
+    # A new adapter's change is B @ A, and B starts at zero. Scaling both factors would square the strength.
+    is_new_adapter = policy.lora_config is not None and not policy.source.adapter
+    for (name, weight), before in zip(policy.trained_parameters().items(), start, strict=True):
+        if not (is_new_adapter and ".lora_A." in name):
+            trained = own_part(weight.detach())
+            trained.copy_(before.to(trained.device).lerp(trained, strength))
 
 
 def _write_weights(policy: Policy, folder: Path, adapter: bool, dtype: torch.dtype) -> None:

@@ -37,8 +37,11 @@ class Trained:
     encoder: PromptEncoder
     trained_on: str  # the fingerprint of the starting weights, where it is known
     before: Evaluation | None  # of step 0, if the checkpoint still lies in its run folder
-    after: Evaluation | None  # of this step
+    after: (
+        Evaluation | None
+    )  # of this step. A run evaluates only its whole change, so there is none at another strength
     is_own: bool  # the user trained it here, so its export may name the same code
+    strength: float  # how many times the trained change it stands for
 
     def require_starting_weights(self) -> None:
         """An export is checked against the checkpoint on these same weights, so that check cannot find wrong ones."""
@@ -57,7 +60,7 @@ class Trained:
         return Chat(task.prompt([Problem(question, "")], wording), wording.thinking)
 
 
-def read_trained(path: Path, base: str | None, trust: Trust) -> Trained:
+def read_trained(path: Path, base: str | None, trust: Trust, strength: float = 1.0) -> Trained:
     """`base` says where the starting model is now, if it has moved."""
     checkpoint = read_checkpoint(path)
     config = yaml.safe_load(checkpoint["config"])
@@ -79,9 +82,10 @@ def read_trained(path: Path, base: str | None, trust: Trust) -> Trained:
     if holdout:
         config["data"]["holdout_by"] = holdout.by
     trained_on = checkpoint.get("made_by", {}).get("weights") or _weights_before_move(name, base)
-    before, after = (_evaluation(path, name, number) for number in (0, step))
+    before = _evaluation(path, name, 0)
+    after = _evaluation(path, name, step) if strength == 1 else None
     weights = checkpoint["state_dict"]
-    return Trained(path, step, config, weights, settings, source, encoder, trained_on, before, after, own)
+    return Trained(path, step, config, weights, settings, source, encoder, trained_on, before, after, own, strength)
 
 
 def _weights_before_move(name: str, base: str | None) -> str:

@@ -262,7 +262,8 @@ def test_a_card_gives_the_verdict_of_compress_and_never_that_of_the_validation_s
 
     before, after = map(read_evaluation, sides([1] * 400, [1] * 400, folder="fit/eval"))
     checkpoint = compressed / "fit/checkpoints/last.ckpt"
-    card = "\n".join(_results(SimpleNamespace(checkpoint=checkpoint, step=step, before=before, after=after, config={})))
+    trained = SimpleNamespace(checkpoint=checkpoint, step=step, before=before, after=after, config={}, strength=1)
+    card = "\n".join(_results(trained))
     assert said in card and "Saving shown" not in card
     assert ("It judged the checkpoint and not an export" in card) is (step == 0)
     assert "Question" not in card and str(compressed) not in card
