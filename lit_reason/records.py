@@ -5,12 +5,13 @@ Problem -> Prompt -> Rollout -> Group -> rewards -> MicroBatch -> StepReport
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -37,6 +38,7 @@ class Problem:
     group_value: str = field(default="", compare=False)  # its cell in --data.group_column
     filed_context: str | None = field(default=None, compare=False, repr=False)  # see `data.chats.filed_context`
     cluster: str = field(default="", compare=False)  # the same for related problems: see `data.clusters`
+    instance: str = ""  # tells apart rows with one prompt, for which an environment draws or looks up the task
 
     @property
     def messages(self) -> list[Message]:
@@ -46,7 +48,16 @@ class Problem:
     def context(self) -> str:
         """All that the model is given besides the question, as JSON. It is empty for a bare question."""
         given = [*self.tools, *(self.chat[:-1] if self.messages[-1]["role"] == "user" else self.chat)]
+        if self.instance:
+            given.append({"role": "environment", "content": self.instance})
         return json.dumps(given, ensure_ascii=False, default=str) if given else ""
+
+    def observing(self, text: str) -> Self:
+        """With what an environment says at its reset, which TRL adds to the last turn."""
+        if not text:
+            return self
+        chat = (*self.chat[:-1], self.chat[-1] | {"content": f"{self.chat[-1]['content']}{text}"}) if self.chat else ()
+        return replace(self, question=self.question + text, chat=chat)
 
 
 def copy_key(question: str, context: str) -> str:
@@ -72,13 +83,81 @@ class Chat:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """One reply of the model in an episode, and what its tools said to it.
+
+    Its context is the context and the tokens of the turn before, less the last `dropped`, and then `given`. Before
+    the first turn stands the prompt.
+    """
+
+    dropped: int  # above 0 where the chat template rewrites an earlier turn, as when it drops the thinking
+    given: ndarray  # what the template and the tools wrote
+    length: int  # the tokens that the model wrote
+    prompt_length: int  # those that it read
+    text: str  # as it was sampled
+    message: Message  # without its thinking
+    results: tuple[Message, ...] = ()  # one for each call
+    errors: int = 0  # the calls that raised, hung or named no tool
+
+
+@dataclass(frozen=True)
+class Episode:
+    turns: tuple[Turn, ...]  # none if the prompt left no room for a reply
+    observation: str = ""  # what the environment added to the prompt
+    grade: tuple[float, bool] | None = None  # the score and whether it passes, where that needed the environment
+
+    @property
+    def messages(self) -> list[Message]:
+        return [message for turn in self.turns for message in (turn.message, *turn.results)]
+
+    @property
+    def prompt_length(self) -> int:
+        """Each turn pays for all that came before it."""
+        return sum(turn.prompt_length for turn in self.turns)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {
+            "turns": len(self.turns),
+            "tool_calls": sum(len(turn.results) for turn in self.turns),
+            "tool_errors": sum(turn.errors for turn in self.turns),
+        }
+
+    def keeping(self, keep: list[bool]) -> Self:
+        """With only some of the model's tokens, in later turns' contexts too."""
+        turns = []
+        waiting = iter(keep)
+        stays: list[bool] = []  # for each token of the context after the prompt
+        for turn in self.turns:
+            own = list(itertools.islice(waiting, turn.length))
+            end = max(len(stays) - turn.dropped, 0)
+            turns.append(replace(turn, dropped=turn.dropped - stays[end:].count(False), length=sum(own)))
+            stays[end:] = [True] * len(turn.given) + own
+        while turns and not turns[-1].length:
+            turns.pop()
+        return replace(self, turns=tuple(turns))
+
+
+@dataclass(frozen=True)
 class Rollout:
-    """One sampled reply of L tokens."""
+    """One sampled reply of L tokens. Of an episode, it holds the model's own tokens from all turns, and no tool's."""
 
     tokens: ndarray  # [L] exactly as sampled, with the stop token if there was one
     logprobs: ndarray  # [L] after temperature and before top-p; NaN from vLLM when top-p is below 1, as in evaluation
     stopped: bool  # False when the budget cut it
     version: int | None = None  # under --rollout.lag: the steps that its weights had learned
+    episode: Episode | None = None
+
+    @property
+    def turn_spans(self) -> list[tuple[int, int]]:
+        """Each turn's range of `tokens`. A reply without tools is one turn."""
+        lengths = [turn.length for turn in self.episode.turns] if self.episode else [len(self.tokens)]
+        return list(itertools.pairwise(itertools.accumulate(lengths, initial=0)))
+
+    def keeping(self, keep: ndarray) -> Self:
+        """With only the tokens where `keep`, an [L] bool, is true."""
+        episode = self.episode and self.episode.keeping(keep.tolist())
+        return replace(self, tokens=self.tokens[keep], logprobs=self.logprobs[keep], episode=episode)
 
 
 @dataclass(frozen=True)
@@ -205,3 +284,7 @@ class EvalSample:
     context: str = ""  # see `Problem.context`
     score: float | None = None  # the task's; None where it gave none, and in rows from before there were tasks
     scored: bool = True  # False leaves the row out of accuracy
+    # Of an episode, whose `tokens` and `prompt_tokens` are sums over its turns. All are 0 without tools.
+    turns: int = 0
+    tool_calls: int = 0
+    tool_errors: int = 0

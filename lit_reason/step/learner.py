@@ -177,7 +177,9 @@ class Learner:
         if samples[0].key is None:
             return
         parts = entropies.cpu().split([sample.length for sample in samples])
-        self._entropies |= {sample.key: part.numpy() for sample, part in zip(samples, parts, strict=True) if sample.key}
+        for sample, part in zip(samples, parts, strict=True):
+            if sample.key:  # an episode may come in several parts
+                self._entropies[sample.key] = np.concatenate([self._entropies.get(sample.key, part[:0]), part])
         sums: Any = {name: values.detach().sum().item() for name, values in by_token.items()}
         self._sums.update(sums, tokens=len(entropies))
 
