@@ -38,8 +38,9 @@ FLAGS = [
     ("--scale.problems_per_prompt", "scale", "The values of N: [1,2,3,4,5]."),
     ("--scale.budgets", "scale", "The limits on a rollout's tokens."),
     ("--baselines.prompts", "baselines", "Your own requests for brevity, to try beside ours."),
-    ("--baselines.hour_price", "baselines", "The price of an hour of training, for the payback."),
-    ("--baselines.output_price", "baselines", "The price of a million sampled tokens, for the payback."),
+    ("--baselines.hour_price", "compress baselines", "The price of an hour of training, for the payback."),
+    ("--baselines.output_price", "compress baselines", "The price of a million sampled tokens, for the payback."),
+    ("--baselines.monthly_requests", "compress", "The requests that you serve in a month, for the report."),
     ("--output", f"fit {_EVALUATING} predict", "The run folder. If it is taken, a number is added."),
     ("--output", "compress", "The folder for all results: runs/compress. The same command goes on in it."),
     ("--ckpt_path", _OTHERS, "A checkpoint to start from, or `last` or `best` in --output."),
@@ -48,7 +49,7 @@ FLAGS = [
 
 
 def short_help(command: str, summary: str) -> str:
-    lines = [f"  {flag:<29}{text}" for flag, commands, text in FLAGS if command in commands.split()]
+    lines = [f"  {flag:<30}{text}" for flag, commands, text in FLAGS if command in commands.split()]
     more = "--help=all lists every flag, and --print_config shows the settings that a command would use."
     recipe_names = f"Recipes: {', '.join(shipped())}."
     return "\n".join([f"usage: lit-reason {command} [FLAGS]: {summary}", "", *lines, "", recipe_names, more])

@@ -31,23 +31,22 @@ class ChatTemplate:
             with_system = self._apply(Chat([{"role": "system", "content": _SYSTEM_PROBE}, *ASKING], True))
         except UserError:
             with_system = ""
-        self._shows_system = _SYSTEM_PROBE in with_system  # some templates skip a system message, and others refuse it
+        self.shows_system = _SYSTEM_PROBE in with_system  # some templates skip a system message, and others refuse it
         # The template writes a system message of its own into a chat that has none.
-        self.has_default_system = self._shows_system and not set(_words(without)) <= set(_words(with_system))
+        self.has_default_system = self.shows_system and not set(_words(without)) <= set(_words(with_system))
 
     def render(self, chat: Chat) -> str:
-        if not self._shows_system:
-            chat = replace(chat, messages=without_system_role(chat.messages))
         text = self._apply(chat)
         if chat.tools or [turn["role"] for turn in chat.messages] not in (["user"], ["system", "user"]):
             self._require_whole(chat)
         return text
 
+    def switches(self, thinking: bool) -> dict[str, Any]:
+        """DeepSeek and Granite read `thinking`, and Mistral reads the effort."""
+        return {"enable_thinking": thinking, "thinking": thinking, **(self._effort if thinking else {})}
+
     def _apply(self, chat: Chat) -> str:
-        # DeepSeek and Granite read `thinking`, and Mistral reads the effort.
-        switches: dict[str, Any] = {"enable_thinking": chat.thinking, "thinking": chat.thinking}
-        if chat.thinking:
-            switches |= self._effort
+        switches = self.switches(chat.thinking)
         try:
             return self._apply_with(chat, switches)
         except UserError:  # DeepSeek's templates take a call's arguments only as a string
@@ -57,7 +56,7 @@ class ChatTemplate:
         from jinja2 import TemplateError
 
         tools: Any = list(chat.tools) or None
-        template = _TODAY.sub(lambda call: repr(_DAY.strftime(call[2])), self._tokenizer.get_chat_template(tools=tools))
+        template = with_fixed_date(self._tokenizer.get_chat_template(tools=tools))
         try:
             return self._tokenizer.apply_chat_template(
                 chat.messages, tools, chat_template=template, tokenize=False, add_generation_prompt=True, **variables
@@ -96,6 +95,10 @@ class ChatTemplate:
                 f"the model's chat template leaves {part} out: use a model that takes such chats, "
                 "or write that into a user's turn",
             )
+
+
+def with_fixed_date(template: str) -> str:
+    return _TODAY.sub(lambda call: repr(_DAY.strftime(call[2])), template)
 
 
 def without_system_role(messages: list[Message]) -> list[Message]:

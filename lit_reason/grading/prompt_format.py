@@ -119,10 +119,10 @@ class PromptEncoder:
         )
         self.chat = wording.template == "chat" or (wording.template == "auto" and self._is_chat_model(stop_ids))
         self.marks = ThinkingMarks.of(tokenizer)
-        self._template = ChatTemplate(tokenizer) if self.chat else None
+        self.template = ChatTemplate(tokenizer) if self.chat else None
         self._control = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         bos = tokenizer.bos_token_id
-        self._bos = [bos] if tokenizer.encode(PROBE)[0] == bos else []
+        self.bos = [bos] if tokenizer.encode(PROBE)[0] == bos else []
 
         on = self._render(Chat(ASKING, True))
         off = self._render(Chat(ASKING, False))
@@ -137,17 +137,22 @@ class PromptEncoder:
             log.warning("--prompt.thinking=false changes nothing in this model's chat template, so it is ignored.")
         # A thinking model's own system message may be all that asks it to think.
         thinks = on != off or "<think>" in self.marks.standardised(on)
-        self._keeps_default_system = bool(self._template and self._template.has_default_system and thinks)
+        self._keeps_default_system = bool(self.template and self.template.has_default_system and thinks)
 
     def starts_in_think(self, stopped: bool) -> bool:
         """Nothing tells a base model to close the block that we opened, so its stopping does."""
         return self.in_think and (self.chat or not stopped)
 
-    def render(self, chat: Chat) -> str:
+    def as_sent(self, chat: Chat) -> Chat:
+        """The chat that the template is given. A server that is sent it can build the same prompt."""
         messages = chat.messages
-        if self._keeps_default_system and isinstance(messages[0], _AddedSystem):
+        replaces_default = self._keeps_default_system and isinstance(messages[0], _AddedSystem)
+        if replaces_default or (self.template and not self.template.shows_system):
             messages = without_system_role(messages)
-        chat = replace(chat, messages=with_users_text(messages, self._as_text))
+        return replace(chat, messages=with_users_text(messages, self._as_text))
+
+    def render(self, chat: Chat) -> str:
+        chat = self.as_sent(chat)
         text = self._render(chat)
         if self.checks_switch and self.chat and not self.ignores_switch:
             self._require_switch(chat, text)
@@ -156,12 +161,12 @@ class PromptEncoder:
     def encode(self, chat: Chat) -> list[int]:
         """With exactly one BOS token where the model uses one, whether or not its template writes it."""
         tokens = self.tokenizer.encode(self.render(chat), add_special_tokens=False, verbose=False)
-        return tokens if tokens[:1] == self._bos else self._bos + tokens
+        return tokens if tokens[:1] == self.bos else self.bos + tokens
 
     def _render(self, chat: Chat) -> str:
-        if not self._template:
+        if not self.template:
             return self._render_plain(chat)
-        text = self._template.render(chat)
+        text = self.template.render(chat)
         return text if chat.thinking else self.marks.closed(text)  # some templates have no switch
 
     def _render_plain(self, chat: Chat) -> str:

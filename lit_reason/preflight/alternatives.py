@@ -1,7 +1,6 @@
 """The free alternatives that `baselines` tries: each is a few settings of an ordinary evaluation."""
 
 import hashlib
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +30,8 @@ class BaselineSettings:
         allowance: The most tokens to sample in all, as a multiple of one `validate`.
         hour_price: The price of an hour on the machine that would train.
         output_price: The price of a million sampled tokens in production.
+        input_price: The price of a million prompt tokens; null is a quarter of `output_price`.
+        monthly_requests: The requests that you serve in a month, for the report's saving.
     """
 
     prompts: list[str] | str | None = None
@@ -39,6 +40,8 @@ class BaselineSettings:
     allowance: float = 4.0
     hour_price: float | None = None
     output_price: float | None = None
+    input_price: float | None = None
+    monthly_requests: float | None = None
 
     def __post_init__(self) -> None:
         self.prompts = [self.prompts] if isinstance(self.prompts, str) else self.prompts
@@ -46,13 +49,7 @@ class BaselineSettings:
         require(min(self.limits or [1]) >= 1, "--baselines.limits must list numbers of 1 or more")
         require(min(self.problems_per_prompt or [2]) >= 2, "--baselines.problems_per_prompt must list numbers above 1")
         require(self.allowance >= 1, "--baselines.allowance must be 1 or more: the model as it is takes 1")
-        prices = [price for price in (self.hour_price, self.output_price) if price is not None]
-        require(len(prices) != 1, "give both --baselines.hour_price and --baselines.output_price")
-        require(all(0 < price < math.inf for price in prices), "the prices of --baselines must be numbers above 0")
-
-    @property
-    def prices(self) -> Prices | None:
-        return Prices(self.hour_price, self.output_price) if self.hour_price and self.output_price else None
+        self.prices = Prices(self.hour_price, self.output_price, self.input_price, self.monthly_requests)
 
 
 @dataclass(frozen=True)

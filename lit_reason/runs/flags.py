@@ -13,7 +13,8 @@ PACE = {
     *(f"--trainer.{name}" for name in ("devices", "num_nodes", "strategy", "logger", "enable_progress_bar")),
     *(f"--task.{name}" for name in ("url", "workers", "timeout")),
     *("--optim.micro_batch_tokens", "--policy.activation_checkpointing", "--checkpoint.every_steps"),
-    *("--time_limit", "--baselines.hour_price", "--baselines.output_price"),
+    *(f"--baselines.{name}" for name in ("hour_price", "output_price", "input_price", "monthly_requests")),
+    "--time_limit",
 }
 # A command's own flags say where it writes and starts, and a checkpoint keeps its own split.
 _NOT_COMPARED = ("--output", "--ckpt_path", "--data.holdout_by")

@@ -224,7 +224,7 @@ def test_chats_that_cannot_share_a_prompt_are_not_packed(flags, tmp_path, capsys
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--baselines.hour_price=2", "give both"),
+        ("--baselines.hour_price=0", "above 0"),
         ("--baselines.problems_per_prompt=[1]", "numbers above 1"),
         ("--budget.force_answer=true", "tries forcing itself"),
     ],
