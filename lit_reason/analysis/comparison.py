@@ -17,7 +17,7 @@ from lit_reason.analysis.pairing import Pairs, Unpaired, pair
 from lit_reason.analysis.scores import Scores, by_problem, score
 from lit_reason.analysis.slices import Slice
 from lit_reason.analysis.standing import Standing
-from lit_reason.analysis.verdict import Outcome, Verdict, covered, judge, overruled
+from lit_reason.analysis.verdict import ONLY_LOOK, Look, Outcome, Verdict, covered, judge, overruled
 from lit_reason.analysis.wording import (
     FREE_FLAGS,
     Table,
@@ -88,6 +88,7 @@ def compare(
     set_aside: Collection[str] = (),
     columns: Collection[str] = (),
     others: Sequence[tuple[Evaluation, Evaluation]] = (),
+    look: Look = ONLY_LOOK,
 ) -> Comparison:
     """`set_aside` is the half of the problems on which `tuned` was chosen, if it was.
 
@@ -98,7 +99,7 @@ def compare(
     pairs = unseen(paired, set_aside) if set_aside else paired
     if not len(pairs):
         raise Unpaired("no problem is left to judge on once a run is chosen: evaluate more, or compare one run")
-    verdict = judge(pairs, margin, columns, [pair(score(before), score(after)) for before, after in others])
+    verdict = judge(pairs, margin, columns, [pair(score(before), score(after)) for before, after in others], look)
     pairs = covered(pairs)
     verdict = _unless_cut_short(base, tuned, pairs, verdict, margin)
     changes = _changed_settings(base, tuned)

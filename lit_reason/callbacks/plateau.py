@@ -19,6 +19,8 @@ _MORE_ACCURACY = 0.02
 class Plateau(Callback):
     """A validation gains if it has 3% fewer tokens, or 2 points more accuracy, than the last one that gained so.
 
+    Fewer tokens are no gain while a slice has fallen.
+
     Args:
         patience: End the run after this many validations in a row with no gain; null never does.
     """
@@ -36,8 +38,8 @@ class Plateau(Callback):
     def is_flat(self) -> bool:
         return self.flat >= (self.patience or math.inf)
 
-    def reached(self, accuracy: float, tokens: float) -> bool:
-        shorter = tokens <= (1 - _FEWER_TOKENS) * self.tokens
+    def reached(self, accuracy: float, tokens: float, held: bool = True) -> bool:
+        shorter = held and tokens <= (1 - _FEWER_TOKENS) * self.tokens
         better = accuracy >= self.accuracy + _MORE_ACCURACY
         self.tokens = tokens if shorter else self.tokens
         self.accuracy = accuracy if better else self.accuracy
@@ -52,7 +54,8 @@ class Plateau(Callback):
 
     def update(self, trainer: Trainer, validated: Mapping[str, float]) -> None:
         """The module calls it after each validation that counts: one of the last method, at a settled rate."""
-        if self.reached(validated["accuracy"], validated["tokens_per_problem"]):
+        held = not trainer.callback_metrics.get("val/fallen_slices", 0)
+        if self.reached(validated["accuracy"], validated["tokens_per_problem"], held):
             self._stop(trainer)
 
     def _stop(self, trainer: Trainer) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from lit_reason.analysis.comparison import Comparison, compare, comparison_text
-from lit_reason.analysis.folders import compare_compressed, holds_compress
+from lit_reason.analysis.folders import compare_compressed, holds_compress, judged_strength
 from lit_reason.analysis.metrics import summary_text
 from lit_reason.analysis.verdict import DEFAULT_MARGIN, Outcome, overruled
 from lit_reason.analysis.wording import counted, describe_protocol
@@ -29,6 +29,7 @@ def model_card(trained: Trained, fidelity: Fidelity, adapter: bool, dtype: str) 
         f"---\n{yaml.safe_dump(header | {'tags': ['lit-reason']})}---",
         "# A reasoning model trained with lit-reason",
         f"{kind} in {dtype}, after {counted(trained.step, 'step')} of training."
+        + (f" It holds {trained.strength:g} times the trained change." if trained.strength != 1 else "")
         + (f" It was trained on a base in 4 bits. {quantised}" if trained.settings.nf4 else ""),
         "## Results",
         *_results(trained),
@@ -52,14 +53,15 @@ def _results(trained: Trained) -> list[str]:
     before, after = trained.before, trained.after
     run = trained.checkpoint.resolve().parent.parent
     is_compressed = run.name == "fit" and holds_compress(run.parent)
-    if is_compressed and (judged := _judged(run.parent, trained.step)):
+    if is_compressed and (judged := _judged(run.parent, trained)):
         where = "The verdict of `compress`, on problems that had no part in training or in choosing this step"
         parts = [f"{where}: {describe_protocol(judged.tuned.settings)}."]
         if judged.tuned.settings.made_by.get("weights") == judged.base.settings.made_by.get("weights"):
             parts.append("It judged the checkpoint and not an export, so evaluate these files where you serve them.")
         return [*parts, _comparison_block(judged)]
     if after is None:
-        return ["No evaluation of this step was found, so nothing is claimed for its accuracy or its tokens."]
+        what = "this step" if trained.strength == 1 else "this step at this strength"
+        return [f"No evaluation of {what} was found, so nothing is claimed for its accuracy or its tokens."]
     parts = [f"The run's own validation of the trained policy: {describe_protocol(after.settings)}."]
     if is_best := trained.checkpoint.stem == "best":
         parts.append("This step was chosen as the best on these same problems, so the figures flatter it.")
@@ -75,10 +77,11 @@ def _results(trained: Trained) -> list[str]:
     return [*parts, _comparison_block(result)]
 
 
-def _judged(folder: Path, step: int) -> Comparison | None:
+def _judged(folder: Path, trained: Trained) -> Comparison | None:
     with suppress(UserError):  # judging has not ended
         result = compare_compressed(folder)
-        return result if result.tuned.settings.step == step else None
+        is_this = (result.tuned.settings.step, judged_strength(folder)) == (trained.step, trained.strength)
+        return result if is_this else None
     return None
 
 

@@ -16,6 +16,7 @@ ADDED_FLAGS: dict[str, Any] = {
     "--plateau.patience": None,
     "--prompt.brief_text": "",
     "--task.model": None,
+    "--test_size": None,
 }
 
 
