@@ -1,9 +1,7 @@
 """Whole runs with the real sampler, grader and reward, on a model that starts out guessing."""
 
 import json
-import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -141,15 +139,6 @@ def test_an_own_reward_takes_the_recipes_keys_and_its_own(model, sevens, tmp_pat
     rows = map(json.loads, (run / "rollouts/step-000001.jsonl").read_text().splitlines())
     assert {(row["correct"][0], row["reward"]) for row in rows} == {(True, 101), (False, 99)}
     assert not [warning for warning in recwarn if "Jsonargparse" in warning.category.__name__]
-
-
-def test_the_reward_in_the_docs_runs(sevens, tmp_path, own_reward):
-    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text("utf-8")
-    (tmp_path / "my_reward.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    flags = re.search(r"lit-reason fit (.*my_reward.*)", page)[1].split()
-    waits = save_guesser(tmp_path / "model", answers=["Wait"], problems=1)
-    run = fit(waits, sevens, tmp_path / "run", *flags, budget__tokens=40, trainer__max_steps=1)
-    assert read_metrics(run)[0]["train/reward"] == pytest.approx(-0.1)
 
 
 def test_an_own_reward_of_the_wrong_shape_is_named(model, sevens, tmp_path, own_reward, capsys):

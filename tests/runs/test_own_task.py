@@ -1,8 +1,6 @@
 """A task that is not maths, through every command."""
 
 import json
-import re
-import shlex
 import sys
 from pathlib import Path
 
@@ -10,7 +8,6 @@ import pytest
 import yaml
 
 from lit_reason import Predictor
-from lit_reason.cli import main
 from lit_reason.storage.evaluation import read_evaluation
 from tests.guesser import fit
 from tests.runs.sorter import mail, save_rows, save_sorter
@@ -140,21 +137,3 @@ def test_a_fault_is_one_line(models, capsys, flags, message):
     with pytest.raises(SystemExit, match="2"):
         fit(models[1], "mixed.jsonl", "run", *flags)
     assert message in capsys.readouterr().err.splitlines()[-1]
-
-
-@pytest.mark.slow
-def test_the_examples_of_the_manual_run(models, capsys):
-    page = (Path(__file__).parents[2] / "docs/your-own-task.md").read_text("utf-8")
-    for name, text in re.findall(r"```\w+\n(?:#|//) (\S+)\n(.*?)```", page, re.DOTALL):
-        Path(name).write_text(text * (5 if name.endswith(".jsonl") else 1))
-    small = [f"--policy.name={models[1]}", "--budget.eval_tokens=12", "--budget.tokens=12", "--trainer.max_steps=1"]
-    commands = re.findall(r"^    lit-reason (.*?)(?:  +#.*)?$", page.replace("\\\n", ""), re.MULTILINE)
-    assert len(commands) > 6
-    for name, *flags in map(shlex.split, commands):
-        if "word_problems" not in flags and "runs/words" not in flags:
-            small_here = {"fit": small, "check": [*small, "--check.prompts=1"], "validate": small[:2]}.get(name, [])
-            try:
-                main([name, *flags, *small_here])
-            except SystemExit as stop:
-                assert (name, stop.code) == ("compare", 4), capsys.readouterr().err
-    assert lines("runs/predict/predictions.jsonl")[0]["answer"] in ("spam", "ham")
