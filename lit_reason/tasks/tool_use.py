@@ -25,7 +25,7 @@ _ROWS_A_PROMPT = 10  # with this many on average, the prompt is a preamble, and 
 
 
 @dataclass(eq=False)
-class Agent:
+class ToolUse:
     """The arguments are those of `TaskSettings`, as names or as the objects themselves. Names are imported late."""
 
     tools: Sequence[Function | str] | Function | str | None = None
@@ -70,6 +70,11 @@ class Agent:
         for each in classes.values():
             require(hasattr(each, "reset"), f"the environment {each.__name__} has no method `reset`: add one")
         return classes
+
+    @property
+    def code(self) -> list[Any]:
+        """All that the user wrote, to tell when it has changed."""
+        return [*self.functions, *self.factories.values(), *self.classes.values()]
 
     @property
     def gives_rewards(self) -> bool:
