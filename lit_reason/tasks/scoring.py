@@ -26,7 +26,7 @@ def call_guarded(name: str, timeout: float, function: Callable[..., Any], /, *ar
         try:
             result = function(*args, **kwargs)
             if inspect.isawaitable(result):
-                return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, None), _event_loop()).result()
+                return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, None), event_loop()).result()
             return result
         except (Exception, SystemExit) as error:
             raise UserError(f"the task {name} raised {one_line(repr(error), 300)}: mend it, or the data") from error
@@ -79,7 +79,7 @@ def _under_alarm(call: Callable[[], Any], timeout: float) -> Any:
 
 
 @functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
+def event_loop() -> asyncio.AbstractEventLoop:
     """One for the process, as a function's clients are bound to it, and in a thread, as a notebook has its own."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()

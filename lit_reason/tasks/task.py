@@ -5,15 +5,16 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from lit_reason.errors import require
 from lit_reason.grading.grader import Grader
 from lit_reason.grading.prompt_format import PromptFormat
-from lit_reason.records import Golds, Message, Problem
+from lit_reason.records import Episode, Golds, Message, Problem
 from lit_reason.settings import init_args
 from lit_reason.tasks.packing import CUT_OFF, MISSING, Piece, cut, pack
 from lit_reason.tasks.scoring import call_guarded, checked_score
+from lit_reason.tasks.tool_use import ToolUse
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Completion:
     max_steps: int = 0
     folder: Path | None = None  # the run's, where there is one
     epoch: float = 0.0  # the passes over the training set so far
+    episode: Episode | None = None  # where the model had tools. `text` and `answer` are then those of its last turn
+    environment: Any = None  # as the episode left it
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Task:
     answer_tokens: ClassVar[int] = 256
     answer_extent: ClassVar[re.Pattern[str]] = re.compile(r"\W*\w.*?(?=\.\s|\n)")  # a formula's opening line is none
     grader = Grader()  # for the tasks that compare maths; a run puts its own here
+    tool_use = cast(ToolUse | None, None)  # with it, replies are episodes
     own_prompt = False  # set for a test set of another skill, which is asked without the run's --prompt wording
 
     def __post_init__(self) -> None:
@@ -83,6 +87,8 @@ class Task:
     def description(self) -> str:
         """Its name, and each of its settings that changes what is correct."""
         shown = self.own_settings | ({} if self.pass_score == 1 else {"pass_score": self.pass_score})
+        if self.tool_use:
+            shown |= self.tool_use.settings | {"concurrency": None}
         own = [f"{name}={value!r}" for name, value in shown.items() if value is not None]
         return f"{self.name}({', '.join(own)})" if own else self.name
 
