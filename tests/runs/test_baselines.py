@@ -157,7 +157,7 @@ def test_the_advised_command_trains_and_compare_sets_the_result_against_the_base
     )
     printed = capsys.readouterr().out
     assert "Advice: use this prompt: --prompt.brief=true" in printed and "If it halves" in printed
-    main(shlex.split(printed.partition("raise accuracy: lit-reason ")[2].splitlines()[0]))
+    main(shlex.split(printed.partition("train with: lit-reason ")[2].splitlines()[0]))
     capsys.readouterr()
     with pytest.raises(SystemExit, match="4"):
         main(["compare", "free", "runs/fit", "--json", "--plot=both.png"])

@@ -77,7 +77,7 @@ def test_dot_learns_from_the_cut_rollout_and_reports_what_was_sampled(always_rig
     assert worst["response"] == "### Problem 1\n" + "hmm1\n" * (worst["tokens"] - 1)
     assert row["train/held_fraction"] > 0 == row["train/clip_fraction"]
     loaded = ReasoningModule.load_from_checkpoint(run / "checkpoints/last.ckpt")
-    assert (loaded.reviser, loaded.loss) == (
+    assert (loaded.config.reviser, loaded.config.loss) == (
         CutOutliers(stds=1, margin=2),
         KLCov(clip_low=math.inf, clip_high=math.inf),
     )

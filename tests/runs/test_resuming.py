@@ -136,10 +136,10 @@ def test_a_new_run_or_a_branch_leaves_the_old_one_alone(config, copied):
 @pytest.mark.parametrize(
     ("number", "owner", "method", "call", "saved_step"),
     [
-        (signal.SIGTERM, BuiltinSampler, "sample", 1, 0),
-        (signal.SIGINT, BuiltinSampler, "sample", 3, 1),
+        (signal.SIGTERM, BuiltinSampler, "stream", 1, 0),
+        (signal.SIGINT, BuiltinSampler, "sample", 2, 1),
         (signal.SIGTERM, Learner, "_backward", 1, 1),
-        (signal.SIGUSR1, BuiltinSampler, "sample", 4, 2),
+        (signal.SIGUSR1, BuiltinSampler, "stream", 2, 2),
     ],
     ids=["first validation", "sampling", "learning", "last validation"],
 )
@@ -154,7 +154,7 @@ def test_a_signal_saves_and_exits(config, unbroken, tmp_path, monkeypatch, numbe
 
 
 def test_an_interrupted_validation_is_made_anew_under_new_flags(config, tmp_path, monkeypatch):
-    before_call(monkeypatch, BuiltinSampler, "sample", 1, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    before_call(monkeypatch, BuiltinSampler, "stream", 1, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
     status_of(fit, config, tmp_path)
     fit(config, tmp_path, ckpt_path="last", budget__eval_tokens=1, trainer__max_steps=0)
     assert read_metrics(tmp_path)[0]["val/tokens_per_problem"] == 1

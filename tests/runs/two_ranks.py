@@ -197,7 +197,8 @@ def _watch_collectives():
         def call(*arguments, **named):
             stack = traceback.extract_stack()[:-1]
             by_torch = stack[-1].filename.startswith(str(Path(torch.__file__).parent))
-            on_root_device = {"reduce_boolean_decision", "_broadcast_sigterm_tensor"} & {each.name for each in stack}
+            lightnings = {"reduce_boolean_decision", "_broadcast_sigterm_tensor", "has_len_all_ranks"}
+            on_root_device = lightnings & {each.name for each in stack}
             if not (by_torch or on_root_device):
                 stray.append([each.name for each in stack[-8:]])
             return collective(*arguments, **named)
