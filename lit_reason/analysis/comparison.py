@@ -313,7 +313,9 @@ def describe_movement(pairs: Pairs) -> str:
     return f"{counted(int((change < 0).sum()), 'problem')} got worse and {(change > 0).sum():,} got better."
 
 
-def comparison_tables(comparison: Comparison, prices: Prices | None = None) -> list[Table]:
+def comparison_tables(
+    comparison: Comparison, prices: Prices | None = None, names: tuple[str, str] = ("base", "tuned")
+) -> list[Table]:
     figures = _figures(comparison, prices)
 
     def row(title: str, name: str, write: Callable[[Estimate], str], change: str | None = None) -> list[str]:
@@ -321,7 +323,7 @@ def comparison_tables(comparison: Comparison, prices: Prices | None = None) -> l
         return [title, write(base), write(tuned), change or _plain_change(base, tuned)]
 
     overall = [
-        ["", "base", "tuned", "change"],
+        ["", *names, "change"],
         row(comparison.measure, "accuracy", percent, points(figures["accuracy_change"])),
         row("tokens per problem", "tokens_per_problem", amount, relative(figures["token_ratio"])),
         row(f"tokens per {comparison.right} answer", "tokens_per_correct", amount),

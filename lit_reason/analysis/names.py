@@ -12,10 +12,10 @@ START, TRAINED = "starting model", "trained model"
 
 
 def plainly(points: Sequence[Point]) -> list[Point]:
-    """Renamed by what each changes of the first, if that is the model as it is. A run keeps the name of its folder."""
-    if points[0].name != "base":
+    """Renamed by what each changes of the one called `base`. A run keeps the name of its folder."""
+    base = next((each.evaluation.settings for each in points if each.name == "base"), None)
+    if not base:
         return list(points)
-    base = points[0].evaluation.settings
     names = [(each.free and _what_changes(each.evaluation.settings, base)) or each.name for each in points]
     fixed = {"base": START, "trained": TRAINED}
     return [replace(each, name=fixed.get(name, name)) for each, name in zip(points, names, strict=True)]

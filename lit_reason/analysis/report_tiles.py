@@ -1,0 +1,104 @@
+"""The four figures at the top of a `compress` report: tokens, accuracy, the money saved, and what the run cost."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from lit_reason.analysis.comparison import Comparison
+from lit_reason.analysis.cost import Prices
+from lit_reason.analysis.intervals import Estimate
+from lit_reason.analysis.scores import known_mean
+from lit_reason.analysis.verdict import Outcome
+from lit_reason.analysis.wording import duration, token_words
+from lit_reason.errors import UserError
+
+_MONTH = 30 * 86400  # seconds
+
+
+@dataclass(frozen=True)
+class Tile:
+    title: str
+    figure: str
+    detail: str
+
+
+def stored_bill(folder: Path, given: Prices) -> tuple[float | None, Prices]:
+    """The run's seconds, which an earlier release did not store, and its prices under those that are given."""
+    path = folder / "compress.json"
+    try:
+        state = json.loads(path.read_bytes())
+        flags = state["config"].get("baselines", {})
+        stored = Prices(*map(flags.get, ("hour_price", "output_price", "input_price", "monthly_requests")))
+        seconds = state.get("seconds", {}).get("run")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged: restore it") from error
+    return seconds, replace(stored, **{name: value for name, value in vars(given).items() if value is not None})
+
+
+def tiles(result: Comparison, prices: Prices, seconds: float | None) -> list[Tile]:
+    """No money is promised unless the saving is shown."""
+    hour, output, prompt, requests = prices.or_examples()
+    pairs = result.pairs
+    before, after = (
+        (prompt * side.mean("prompt_tokens") + output * side.tokens) / 1e6 for side in (pairs.base, pairs.tuned)
+    )
+    bill = requests * before.mean()
+    ratio = pairs.bootstrap().ratio(after, before)
+    saved = Estimate(bill * (1 - ratio.value), bill * (1 - ratio.high), bill * (1 - ratio.low))
+    title = "Saved each month" if prices.output and prices.monthly_requests else "Saved each month (example)"
+    if is_shown := result.verdict.outcome is Outcome.SHOWN:
+        likely = f"Likely {_money(saved.low)} to {_money(saved.high)}, of a bill of {_money(bill)}."
+        saving = Tile(title, _money(saved.value), likely)
+    else:
+        saving = Tile("Saved each month", "None shown", f"The bill stays at {_money(bill)}.")
+    cost = _cost(seconds, hour, bool(prices.hour), saved.value if is_shown else 0, requests)
+    return [*_measured(result), saving, cost]
+
+
+def premises(prices: Prices) -> str:
+    """Which figures the money rests on, and which of them are only examples."""
+    hour, output, prompt, requests = prices.or_examples()
+    text = (
+        f"At {requests:,.0f} requests a month like those tested, {_money(output)} for a million tokens written, "
+        f"{_money(prompt)} for a million read, and {_money(hour)} for an hour of the machine."
+    )
+    given = {"monthly_requests": prices.monthly_requests, "output_price": prices.output, "hour_price": prices.hour}
+    missing = [f"--{name}" for name, value in (given | {"input_price": prices.input}).items() if value is None]
+    if not missing:
+        return text
+    which = "These are examples" if len(missing) == len(vars(prices)) else "Some of these are examples"
+    return f"{text} {which}: give yours to “lit-reason report” in {', '.join(missing)}."
+
+
+def _measured(result: Comparison) -> list[Tile]:
+    pairs, change, ratio = result.pairs, result.verdict.accuracy_change, result.verdict.token_ratio
+    sides = pairs.base, pairs.tuned
+    tokens = " → ".join(f"{side.tokens.mean():,.0f}" for side in sides)
+    spent = Tile("Tokens per request", tokens, f"{token_words(ratio.value)}." if math.isfinite(ratio.value) else "")
+    if math.isnan(change.value):
+        return [spent, Tile(result.measure.capitalize(), "Unknown", "No problem was scored for both models.")]
+    shares = (known_mean(np.where(np.isnan(pairs.accuracy_change), np.nan, side.accuracy)) for side in sides)
+    likely = f"The true change is likely {100 * change.low:+z.1f} to {100 * change.high:+z.1f} points."
+    return [spent, Tile(result.measure.capitalize(), " → ".join(f"{share:.0%}" for share in shares), likely)]
+
+
+def _cost(seconds: float | None, hour: float, is_own: bool, monthly_saving: float, requests: float) -> Tile:
+    title = "The run cost" if is_own else "The run cost (example)"
+    if seconds is None:
+        return Tile("The run cost", "Unknown", "Its time was not recorded.")
+    cost = hour * seconds / 3600
+    detail = f"It took {duration(seconds)}."
+    if monthly_saving > 0:
+        months = cost / monthly_saving
+        count = math.ceil(float(f"{months * requests:.2g}"))
+        detail += f" It pays back in {duration(months * _MONTH)}, or {count:,} requests."
+    return Tile(title, _money(cost), detail)
+
+
+def _money(amount: float) -> str:
+    if 0 < abs(amount) < 0.01:
+        return np.format_float_positional(amount, precision=2, fractional=False, trim="-")
+    return f"{amount:,.2f}" if abs(amount) < 1000 else f"{amount:,.0f}"
