@@ -14,7 +14,7 @@ from lit_reason.analysis.frontier import shared_points
 from lit_reason.analysis.ranking import Ranking, rank
 from lit_reason.analysis.runs import holds_baselines, read_baselines, short_names, unfinished_baselines
 from lit_reason.analysis.standing import standing_against
-from lit_reason.analysis.verdict import DEFAULT_MARGIN, check_margin
+from lit_reason.analysis.verdict import DEFAULT_MARGIN, ONLY_LOOK, Look, Outcome, check_margin, overruled
 from lit_reason.analysis.wording import column_names
 from lit_reason.errors import UserError, require
 from lit_reason.storage.evaluation import (
@@ -114,15 +114,48 @@ def compare_compressed(folder: Path, margin: float | None = None, columns: Seque
     """The one verdict of a `compress` folder, for its summary, its report and its model's card."""
     with _stored_state(folder) as state:
         margin = float(state["config"]["margin"]) if margin is None else margin
+        if unjudged := state.get("unjudged"):
+            validation = folder / state["validation"]
+        look, size = _present_round(state)
+    if unjudged:
+        return _on_validation(folder, read_evaluation(validation), str(unjudged), margin, columns)
     begun = [name for name in OTHER_SETS if (folder / name / "base").is_dir()]
     (base, trained), *others = (both_models(folder / name) for name in (TEST_SET, *begun))
-    return comparison.compare(base, trained, margin, columns=columns, others=others)
+    sizes = {(sum(each.settings.sets.values()), each.settings.samples) for each in (base, trained)}
+    require(size is None or sizes == {size}, _unfinished(folder))
+    return comparison.compare(base, trained, margin, columns=columns, others=others, look=look)
+
+
+def _present_round(state: dict[str, Any]) -> tuple[Look, tuple[int, int] | None]:
+    """With its problems and samples. A folder of format 1 was judged in one round, whose size it does not hold."""
+    if not (rounds := state.get("rounds")):
+        return ONLY_LOOK, None
+    present = rounds[state["round"]]
+    if not (0 < present["shown"] <= 1 and 0 < present["worse"] <= 1):
+        raise ValueError("a round's shares are no shares")
+    return Look(present["shown"], present["worse"], present is rounds[-1]), (present["problems"], present["samples"])
+
+
+def _on_validation(folder: Path, trained: Evaluation, why: str, margin: float, columns: Sequence[str]) -> Comparison:
+    """The validation set can show a loss, but never a saving."""
+    result = comparison.compare(read_baselines(folder / "free")["base"], trained, margin, columns=columns)
+    verdict = result.verdict
+    cure = "Try another --config, more steps or a wider --margin, with another --output."
+    if verdict.outcome is Outcome.WORSE:
+        verdict = replace(verdict, reasons=[*verdict.reasons, f"Nothing was put on the test set, as {why}.", cure])
+    else:
+        verdict = overruled(verdict, f"{why}, so nothing was put on the test set", cure)
+    return replace(result, verdict=verdict)
+
+
+def _unfinished(folder: Path) -> str:
+    return f"`compress` has not finished judging in {folder}: run its command again"
 
 
 def rank_compressed(folder: Path, margin: float | None, columns: Sequence[str]) -> Ranking:
     """Its points are the starting model, the free alternative that was put on the test set if any, and the result."""
     result = compare_compressed(folder, margin, columns)
-    rivals = [each for each in evaluation_folders(folder / TEST_SET, ["*"]) if each.name not in ("base", "trained")]
+    rivals = [each for each in evaluation_folders(folder, [f"{TEST_SET}/*"]) if each.name not in ("base", "trained")]
     untrained = {"base": result.base} | {each.name: read_evaluation(each) for each in rivals[:1]}
     points = shared_points(untrained, {"trained": result.tuned})
     return Ranking(points, points[0], replace(result, standing=standing_against(*points[1:]) if rivals else None))
@@ -137,5 +170,5 @@ def training_notes(folder: Path, result: Comparison) -> list[str]:
 
 
 def both_models(part: Path) -> tuple[Evaluation, Evaluation]:
-    require((part / "trained").is_dir(), f"`compress` has not finished judging in {part.parent}: run its command again")
+    require((part / "trained").is_dir(), _unfinished(part.parent))
     return read_evaluation(part / "base"), read_evaluation(part / "trained")

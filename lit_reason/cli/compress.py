@@ -26,7 +26,7 @@ from lit_reason.runs.flags import flat_flags
 from lit_reason.tasks import Task
 from lit_reason.tasks.choosing import AnyTask, make_task, stored_settings
 from lit_reason.workflows import compress as workflow
-from lit_reason.workflows.compress import SIZED, CompressSettings
+from lit_reason.workflows.compressing.job import SIZED, CompressSettings
 from lit_reason.workflows.machine import Machine
 
 _HARDWARE = ("cpu", "lora", "qlora", "fsdp")
@@ -41,10 +41,13 @@ class _Own:
     Args:
         time_limit: A limit on its time, as in 45m.
         general_instructions: Also check that the model still follows some general instructions.
+        test_size: Judge on exactly this many problems and samples, as in 200x4, and in one round. By default the test
+            set is sized for --margin, and judging stops once the verdict is clear.
     """
 
     time_limit: str | int | float | None = None
     general_instructions: bool = True
+    test_size: str | int | None = None
 
 
 def compress(

@@ -24,18 +24,22 @@ def is_handed_over(folder: Folder, state: State) -> bool:
     return "model" in state.claimed and folder.model.is_dir() and not folder.candidate.is_dir()
 
 
-def export_candidate(folder: Folder, state: State) -> None:
-    if state.fidelity and folder.candidate.is_dir():
+def export_candidate(folder: Folder, state: State, checkpoint: Path, strength: float) -> None:
+    wanted = f"{checkpoint.name} at {strength:g}"
+    if state.exported == wanted and folder.candidate.is_dir():
         return
+    state.exported = None
+    folder.write(state)
     shutil.rmtree(folder.candidate, ignore_errors=True)
     try:
-        trained = read_trained(folder.checkpoint, None, folder.trust)
+        trained = read_trained(checkpoint, None, folder.trust, strength)
         fidelity = export_model(trained, folder.candidate, adapter=False, dtype=SERVED_TYPE, tolerance=TOLERANCE)
     except UserError as error:
         raise UserError(
             f"training has ended, but its model cannot be exported ({error}): then run this again"
         ) from error
     state.fidelity = asdict(fidelity)
+    state.exported = wanted
     folder.write(state)
 
 
@@ -68,7 +72,7 @@ def hand_over(folder: Folder, result: Comparison) -> bool:
         return False
     state = folder.read()
     if state and state.fidelity and folder.candidate.is_dir():
-        trained = read_trained(folder.checkpoint, None, folder.trust)
+        trained = read_trained(folder.checkpoint, None, folder.trust, state.strength)
         replace_file(
             folder.candidate / "README.md", model_card(trained, Fidelity(**state.fidelity), False, SERVED_TYPE)
         )

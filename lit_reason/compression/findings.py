@@ -16,7 +16,7 @@ from lit_reason.analysis.comparison import (
     describe_pairs,
     verdict_text,
 )
-from lit_reason.analysis.folders import both_models, rank_compressed, training_notes
+from lit_reason.analysis.folders import both_models, judged_strength, rank_compressed, training_notes
 from lit_reason.analysis.frontier import Point, points_table, shared_points
 from lit_reason.analysis.report import Sections, write_report
 from lit_reason.analysis.runs import Run, read_baselines, read_metrics
@@ -24,7 +24,7 @@ from lit_reason.analysis.scores import score
 from lit_reason.analysis.standing import DOES_AS_WELL
 from lit_reason.analysis.verdict import MOST_LEFT_OUT, Outcome
 from lit_reason.analysis.wording import Table, token_words
-from lit_reason.compression.rival import against_rival, why_no_rival
+from lit_reason.compression.rival import against_rival, untested_rival, why_no_rival
 from lit_reason.errors import UserError, require
 from lit_reason.storage.evaluation import Evaluation, evaluation_folders
 from lit_reason.terminal import one_line, table
@@ -56,6 +56,7 @@ class Findings:
     free: str  # how the trained model stands against them
     second: Comparison | None  # on --data.test
     training: list[str]  # how it ended, and what was judged
+    judged: bool  # if not, `result` and `points` are those of the validation set
 
     @property
     def _headline(self) -> list[str]:
@@ -63,7 +64,8 @@ class Findings:
         return [self.free] if standing and standing.standing in DOES_AS_WELL else []
 
     def text(self) -> str:
-        figures = [f"On the test set: {describe_pairs(self.result)}", *map(table, _tables(self.result))]
+        where = "test" if self.judged else "validation"
+        figures = [f"On the {where} set: {describe_pairs(self.result)}", *map(table, _tables(self.result))]
         notes = [*map(one_line, self.result.notes), *([] if self._headline else [self.free])]
         second = [part if isinstance(part, str) else table(part) for part in self._second_set()]
         blocks = [self._headline, figures, notes, second, [verdict_text(self.result.verdict)]]
@@ -76,7 +78,11 @@ class Findings:
         # Only its figures, with no verdict that a script could take for the run's.
         kept = ("notes", "distinct_problems", "problems", "accuracy_change", "token_ratio", "truncated_change")
         test = {key: second[key] for key in (*kept, "base", "tuned", "sets")} if second else None
-        return record | {"step": self.result.tuned.settings.step, "test": test}
+        return record | {
+            "step": self.result.tuned.settings.step,
+            "strength": judged_strength(self.folder),
+            "test": test,
+        }
 
     def write_report(self, output: Path) -> Path:
         sections: Sections = {"How the checkpoint was chosen": [*self.training]}
@@ -116,7 +122,8 @@ def read_findings(
     result.notes.extend(training)
     free = read_baselines(folder / "free")
     tried = shared_points(free, {})
-    standing = why_no_rival(*tried)
+    judged = judged_strength(folder) is not None
+    standing = (None if judged else untested_rival(free, result.margin)) or why_no_rival(*tried)
     if result.standing:
         base, rival, trained = ranking.points
         standing = against_rival(base, rival, trained, result.margin)
@@ -124,7 +131,7 @@ def read_findings(
     if begun := [each.name for each in evaluation_folders(folder / "free", ["baselines/*"]) if each.name not in free]:
         standing += f" Too costly to measure (see --baselines.allowance): {', '.join(begun)}."
     second = compare(*both_models(folder / "test"), result.margin) if (folder / "test" / "base").is_dir() else None
-    return Findings(folder, result, ranking.points, tried, standing, second, training)
+    return Findings(folder, result, ranking.points, tried, standing, second, training, judged)
 
 
 def _tables(result: Comparison) -> list[Table]:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 STATE_FILE = "compress.json"
 # What the stages write. Each part is claimed first, so one that is there unclaimed is the user's.
-JUDGING_PARTS = ("rollouts", "judging", "test", "general", "verdicts.jsonl", ".candidate")
+JUDGING_PARTS = ("strengths", "rollouts", "judging", "test", "general", "verdicts.jsonl", ".candidate")
 CLOSING_PARTS = ("report", "model", "verdict.json")
 _PARTS = ("free", "fit", *JUDGING_PARTS, *CLOSING_PARTS)
 
@@ -37,12 +37,19 @@ class State:
 
     config: dict[str, Any]
     made_by: dict[str, str]  # fingerprints of the model, the task's code and the problems
-    seconds: dict[str, float] = field(default_factory=dict)  # measured with the free alternatives
-    judged_replies: int | None = None  # fixed before the test set is first used
+    seconds: dict[str, float] = field(default_factory=dict)  # of a validation, of loading, and of the run so far
+    judged_replies: int | None = None  # the most, which is fixed before the test set is first used
     training_ended: str | None = None  # how, in a sentence
-    chosen: dict[str, str] | None = None  # the fingerprint of the checkpoint that training ended with
+    chosen: dict[str, str] | None = None  # the fingerprint of the checkpoint that validation chose
+    checkpoint: str | None = None  # its name
+    strength: float = 1.0
+    validation: str | None = None  # the folder of its evaluation on the validation set
+    unjudged: str | None = None  # why validation chose nothing. The fields above are then the last checkpoint's
+    rounds: list[dict[str, float]] = field(default_factory=list)  # each a `Round`, planned before the first
+    round: int = 0  # the index of the present one
     summary: str | None = None
     fidelity: dict[str, Any] | None = None  # what the exporter measured of the candidate
+    exported: str | None = None  # the checkpoint and the strength that the candidate has
     claimed: list[str] = field(default_factory=list)  # the parts that are this run's
 
     def differences(self, other: "State", sized: Collection[str]) -> str:
@@ -61,12 +68,19 @@ class Folder:
         return self.path / "free"
 
     @property
+    def base(self) -> Path:
+        """The starting model's evaluation on the validation set."""
+        return self.free / "baselines" / "base"
+
+    @property
     def fit(self) -> RunFolder:
         return RunFolder(self.path / "fit")
 
     @property
     def checkpoint(self) -> Path:
-        """The chosen one. There is no best.ckpt if every validation was under the accuracy floor."""
+        """The chosen one. Before the choice it is the best so far, or the last if none has held."""
+        if (state := self.read()) and state.checkpoint:
+            return self.fit.checkpoint(state.checkpoint)
         return best if (best := self.fit.checkpoint("best")).is_file() else self.fit.checkpoint("last")
 
     @property

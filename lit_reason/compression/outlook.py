@@ -1,6 +1,6 @@
 """What `compress` can say before it trains: how the data is split, whether the model can learn, and the cost."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -20,7 +20,7 @@ _ALMOST_NOTHING = 0.05  # of the way from guessing to being always right
 def split_lines(split: Split, margin: float) -> Iterator[str]:
     yield (
         f"Training gets {counted(count(split.training), 'problem')}. The checkpoint is chosen on "
-        f"{split.choosing_size}, and judged on another {split.judging_size}."
+        f"{split.choosing_size}, and judged on up to another {split.judging_size}."
     )
     if lacking := shortfall(split.judging_size, margin):
         if margin > 0:
@@ -56,6 +56,26 @@ def require_some_solved(base: Evaluation) -> None:
     )
 
 
+def bill(stages: Mapping[str, tuple[float, float]], prices: Prices | None, time_left: float) -> str:
+    """`stages` has the most tokens and seconds of each."""
+    prices = prices or Prices()
+    hour = prices.or_examples()[0]
+    whole = sum(tokens for tokens, _ in stages.values()), sum(seconds for _, seconds in stages.values())
+    rows = [
+        [name, f"{float(f'{tokens:.2g}'):,.0f}", duration(seconds), f"{seconds / 3600 * hour:,.2f}"]
+        for name, (tokens, seconds) in {**stages, "in all": whole}.items()
+    ]
+    price = f"your price of {hour:,.2f}" if prices.hour else f"an example price of {hour:,.2f}"
+    lines = [
+        f"The most that the rest may cost, at {price} an hour (--baselines.hour_price):",
+        table([["", "tokens", "time", "money"], *rows]),
+        "It costs less if replies get shorter, training stops gaining, or the verdict is clear early.",
+    ]
+    if time_left < whole[1]:
+        lines.append(f"--time_limit cuts it to about {duration(max(time_left, 0))}.")
+    return "\n".join(lines)
+
+
 def cost_lines(
     free: dict[str, Evaluation], plan: Plan, seconds: float, prices: Prices | None
 ) -> tuple[list[str], float]:
@@ -72,12 +92,11 @@ def cost_lines(
     return lines, cost.seconds
 
 
-def plateau_line(patience: int, interval: int) -> str:
-    return f"It may cost far less, as training ends after {counted(patience * interval, 'step')} with no gain."
+def plateau_line(steps: int) -> str:
+    return f"It may cost far less, as training ends after {counted(steps, 'step')} with no gain."
 
 
-def time_line(validations: float, after: float, left: float) -> str:
-    line = f"Validations take up to {duration(validations)}, and judging and exporting about {duration(after)}."
-    if left <= after:
-        return f"{line} That is more than --time_limit leaves, so only one step is trained."
-    return f"{line} --time_limit leaves about {duration(left - after)} for training." if left < np.inf else line
+def time_line(after_training: float, left: float) -> str:
+    if left <= after_training:
+        return "Judging may take more than --time_limit leaves, so only one step is trained."
+    return f"--time_limit leaves about {duration(left - after_training)} for training."

@@ -6,9 +6,10 @@ from lit_reason.analysis.baselines import flags_of
 from lit_reason.analysis.choosing import has_collapsed, is_within, likeliest_rival
 from lit_reason.analysis.comparison import compare
 from lit_reason.analysis.frontier import Point, shared_points
+from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.standing import DOES_AS_WELL, standing_against
 from lit_reason.analysis.verdict import Outcome
-from lit_reason.analysis.wording import counted, points, relative
+from lit_reason.analysis.wording import counted, measure_of, points, relative
 from lit_reason.storage.evaluation import Evaluation
 
 
@@ -27,14 +28,30 @@ def cheapest_share(free: Mapping[str, Evaluation], margin: float) -> float:
     return rival.tokens.value / base.tokens.value
 
 
+def untested_rival(free: Mapping[str, Evaluation], margin: float) -> str | None:
+    """For a run that puts nothing on the test set: the alternative that its user could try in place of training."""
+    if not (name := choose_rival(free, 0, margin)):
+        return None
+    base, rival = shared_points({"base": free["base"], name: free[name]}, {})
+    change, tokens = Pairs(base.scores, rival.scores).changes()
+    return (
+        f"The most promising free alternative is {name} ({flags_of(rival, base)}). On the validation set: "
+        f"{_measure(base)} {points(change)}, tokens {relative(tokens)}. Confirm that on other problems."
+    )
+
+
+def _measure(point: Point) -> str:
+    return measure_of(point.evaluation.settings.task)
+
+
 def why_no_rival(base: Point, *others: Point) -> str:
     """The points are those of the validation set."""
     if not (saving := [each for each in others if each.tokens.value < base.tokens.value]):
         return "No free alternative that was tried saves any tokens." if others else "No free alternative was measured."
     best = max(saving, key=lambda each: each.accuracy.value)
     return (
-        "No free alternative that was tried saves tokens and keeps accuracy. On the validation set the nearest, "
-        f"{best.name}, got {best.accuracy.value:.0%} right, and the starting model {base.accuracy.value:.0%}."
+        f"No free alternative that was tried saves tokens and keeps {_measure(base)}. On the validation set the "
+        f"nearest, {best.name}, got {best.accuracy.value:.0%} right, and the starting model {base.accuracy.value:.0%}."
     )
 
 
@@ -44,8 +61,8 @@ def against_rival(base: Point, rival: Point, trained: Point, margin: float) -> s
     accuracy, tokens = standing.accuracy_change, standing.token_ratio
     own = compare(base.evaluation, rival.evaluation, margin).verdict
     name = f"{rival.name} ({flags_of(rival, base)})"
-    figures = f"accuracy {points(accuracy)}, tokens {relative(tokens)}"
-    own_figures = f"accuracy {points(own.accuracy_change)}, tokens {relative(own.token_ratio)}"
+    figures = f"{_measure(base)} {points(accuracy)}, tokens {relative(tokens)}"
+    own_figures = f"{_measure(base)} {points(own.accuracy_change)}, tokens {relative(own.token_ratio)}"
     if standing.standing in DOES_AS_WELL:
         return (
             f"A free alternative does as well as training, as far as {counted(standing.problems, 'problem')} can "
@@ -54,7 +71,7 @@ def against_rival(base: Point, rival: Point, trained: Point, margin: float) -> s
         )
     if has_collapsed(base, rival) or not is_within(own.accuracy_change.value, margin):
         return (
-            f"The most promising free alternative, {name}, did not keep accuracy on the test set. "
+            f"The most promising free alternative, {name}, did not keep {_measure(base)} on the test set. "
             f"Against the starting model: {own_figures}."
         )
     if standing.standing == "ahead":

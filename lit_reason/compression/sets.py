@@ -59,7 +59,15 @@ def lowest(sets: Sets, stop: int) -> Sets:
     return _in_turn(sets, _clusters(sets), stop)
 
 
-def split_sets(train: Sets, val: Sets, test: Sets, from_train: bool, margin: float, protocol: EvalProtocol) -> Split:
+def split_sets(
+    train: Sets,
+    val: Sets,
+    test: Sets,
+    from_train: bool,
+    margin: float,
+    protocol: EvalProtocol,
+    test_size: Size | None = None,
+) -> Split:
     """The held-out problems come from `val`, and also from `train` if `from_train` is set. No cluster is split."""
     # The usual holdout stays out of training too, as `validate` would evaluate the exported model on it.
     usual = Holdout("cluster").split(train)[0] if from_train else train
@@ -82,10 +90,19 @@ def split_sets(train: Sets, val: Sets, test: Sets, from_train: bool, margin: flo
     chosen = count(choosing)
     choosing_size = Size(chosen, min(max(math.ceil(_FEWEST_REPLIES / chosen), samples[0]), samples[-1]))
 
-    size = judging_size(min(to_judge, len(clusters) - first), margin, samples)
-    judging = _in_turn(pool, clusters[first : first + size.problems], problems_needed(margin, samples[0]))
-    # One sample says which problems the starting model finds easy, and only another can say what became of them.
-    size = Size(count(judging), max(size.samples, min(2, samples[-1])))
+    if test_size:
+        spare = clusters[first : len(clusters) - from_train]  # one is left to train on
+        judging = _in_turn(pool, spare[: test_size.problems], test_size.problems)
+        size = test_size
+        require(
+            count(judging) == size.problems,
+            f"--test_size asks for {size.problems:,} problems, and {flag} can spare {count(judging):,}: lower it",
+        )
+    else:
+        size = judging_size(min(to_judge, len(clusters) - first), margin, samples)
+        judging = _in_turn(pool, clusters[first : first + size.problems], problems_needed(margin, samples[0]))
+        # One sample says which problems the starting model finds easy, and only another can say what became of them.
+        size = Size(count(judging), max(size.samples, min(2, samples[-1])))
 
     held = [problem for sets in (choosing, judging) for problems in sets.values() for problem in problems]
     taken = {problem.cluster for problem in itertools.chain(held, *val.values(), *test.values())}
@@ -130,6 +147,7 @@ class SplitDataModule(ProblemDataModule):
 
     margin: float
     general_instructions = True
+    test_size: Size | None = None
     split: Split
 
     def setup(self, stage: str) -> None:
@@ -154,7 +172,7 @@ class SplitDataModule(ProblemDataModule):
     def _read_split(self) -> Split:
         train, (val, from_train), (test, _) = self.read_training(), self.read_sets(self.val), self.read_sets(self.test)
         val = {f"{name}-val" if name in train and from_train else name: own for name, own in val.items()}
-        split = split_sets(train, val, test, from_train or not val, self.margin, self.protocol)
+        split = split_sets(train, val, test, from_train or not val, self.margin, self.protocol, self.test_size)
         for sets in (split.choosing, split.judging, test) if self.protocol.problems_per_prompt > 1 else ():
             for name, problems in sets.items():
                 require_packable(problems, name)

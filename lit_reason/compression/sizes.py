@@ -1,14 +1,16 @@
 """How many problems and samples it takes to show a margin."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from lit_reason.analysis.intervals import prompts_needed, room_needed
 from lit_reason.analysis.wording import counted
+from lit_reason.errors import UserError
 
-# The variance of a problem's change in accuracy is unknown before training. We plan for one pair of replies in four
-# to disagree. Most of that is the luck of sampling, which more samples average out.
-_LASTING, _LUCK = 0.02, 0.23
+# The test set is held out before training, so it has room for two models that disagree on one reply in four.
+_ASSUMED_DISAGREEMENT = 0.25
+_LASTING = 0.08  # of a disagreement. The rest is the luck of sampling, which more samples average out
 MOST_SAMPLES = 8  # more add little
 _MOST_REPLIES = 40_000
 
@@ -37,8 +39,17 @@ class Size:
         return f"{problems} x {self.samples} samples" if self.samples > 1 else problems
 
 
-def problems_needed(margin: float, samples: int = 1) -> int:
-    return math.ceil(prompts_needed(_variance(samples), margin)) if margin > 1e-6 else _MOST_REPLIES
+def size_of(test_size: object, samples: int) -> Size | None:
+    """`samples` serves where the flag gives only the problems."""
+    if test_size is None:
+        return None
+    if not (found := re.fullmatch(r"([1-9]\d*)(?: ?x ?([1-9]\d*))?", str(test_size))):
+        raise UserError(f"--test_size is {test_size}: give the problems, or the problems and samples, as in 200x4")
+    return Size(int(found[1]), int(found[2] or samples))
+
+
+def problems_needed(margin: float, samples: int = 1, disagreement: float = _ASSUMED_DISAGREEMENT) -> int:
+    return math.ceil(prompts_needed(_variance(samples, disagreement), margin)) if margin > 1e-6 else _MOST_REPLIES
 
 
 def judging_size(available: int, margin: float, samples: range) -> Size:
@@ -60,5 +71,6 @@ def shortfall(size: Size, margin: float) -> str | None:
     )
 
 
-def _variance(samples: int) -> float:
-    return _LASTING + _LUCK / samples
+def _variance(samples: int, disagreement: float = _ASSUMED_DISAGREEMENT) -> float:
+    """Of a problem's change in accuracy."""
+    return disagreement * (_LASTING + (1 - _LASTING) / samples)

@@ -22,6 +22,7 @@ def export(
     source: str,
     *,
     output: str,
+    strength: float | None = None,
     adapter: bool = False,
     dtype: Literal["float32", "bfloat16", "float16"] | None = None,
     tolerance: float = 0.05,
@@ -35,6 +36,8 @@ def export(
     Args:
         source: A checkpoint, a run folder for its last one, or a folder of `compress` for its chosen one.
         output: The folder to make. It must be new or empty.
+        strength: Keep this many times the trained change: 0 is the starting model, and 0.5 is halfway. By default 1,
+            or the strength that `compress` chose.
         adapter: Write the LoRA adapter alone, for PEFT, and not a merged model.
         dtype: The type of the stored weights. By default bfloat16, which servers hold, and float32 for an adapter.
         tolerance: The largest mean log-prob gap, in nats. It must also be under a quarter of the trained change.
@@ -42,13 +45,16 @@ def export(
         trust_code: Let someone else's checkpoint name a prompt class that is not lit-reason's own.
     """
     require(0 <= tolerance < math.inf, "--tolerance must be a number of nats, 0 or more")
+    require(strength is None or 0 <= strength < math.inf, "--strength must be a number, 0 or more: 0.5 is halfway")
     path, folder = Path(source).expanduser(), Path(output).expanduser().resolve()
 
+    from lit_reason.analysis.folders import judged_strength
     from lit_reason.compression.folder import STATE_FILE, Folder
 
     checkpoint = RunFolder(path).checkpoint("last") if path.is_dir() else path
     if (path / STATE_FILE).is_file():
         checkpoint = Folder(path).checkpoint
+        strength = judged_strength(path) if strength is None else strength
     require(
         checkpoint.is_file(), f"there is no checkpoint at {checkpoint}: give a run folder of `fit`, or a .ckpt file"
     )
@@ -64,9 +70,10 @@ def export(
 
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    trained = read_trained(checkpoint, base, Trust(trust_code))
+    trained = read_trained(checkpoint, base, Trust(trust_code), 1.0 if strength is None else strength)
     stored_type = dtype or ("float32" if adapter else SERVED_TYPE)
     fidelity = export_model(trained, folder, adapter=adapter, dtype=stored_type, tolerance=tolerance)
     kind = "an adapter" if adapter else "a merged model"
-    saved = printable(f"Saved step {trained.step} as {kind} in {output}")
+    dialled = "" if trained.strength == 1 else f" at strength {trained.strength:g}"
+    saved = printable(f"Saved step {trained.step}{dialled} as {kind} in {output}")
     return Exported(folder, "\n".join([*fidelity.lines(), saved]))

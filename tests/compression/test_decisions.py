@@ -18,7 +18,7 @@ from lit_reason.errors import UserError
 from lit_reason.recipes import shipped
 from lit_reason.records import Problem
 from lit_reason.settings import EvalProtocol
-from lit_reason.workflows.compress import Job
+from lit_reason.workflows.compressing.job import Job
 from tests.guesser import save_problems
 
 

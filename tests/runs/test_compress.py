@@ -1,20 +1,24 @@
 """`compress` from end to end, on a model that dawdles at random and soon learns not to."""
 
+import itertools
 import json
 import os
 import shutil
 import signal
+from collections import Counter
 
 import pytest
 import torch
 from lightning.pytorch import Callback
 
-from lit_reason import compress
+from lit_reason import compare, compress
+from lit_reason.compression import rounds
 from lit_reason.errors import UserError
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.evaluation import read_evaluation
 from lit_reason.tasks import MathTask
+from lit_reason.workflows.compressing import judging
 from tests.guesser import save_chain, save_problems
 from tests.tiny import lit_reason
 
@@ -69,7 +73,8 @@ def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path
     with pytest.raises(SystemExit, match="143"):
         lit_reason("compress", *flags)
     assert not (out / "verdict.json").exists()
-    assert "nothing sampled" not in capsys.readouterr().err
+    progress = capsys.readouterr().err
+    assert progress.index("The most that the rest may cost") < progress.index("Evaluating brief")
     Interrupt.armed = False
     saved = (last := out / "fit/checkpoints/last.ckpt").rename(tmp_path / "saved.ckpt")
     torch.save(read_checkpoint(saved) | {"made_by": {"training problems": "those of `fit`"}}, last)
@@ -111,6 +116,48 @@ def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path
 
 
 @pytest.mark.slow
+def test_judging_in_rounds_stops_early_and_goes_on_after_an_interruption(dawdler, tmp_path, sampled, monkeypatch):
+    """No reply is ever wrong. The 40 problems of round 2 then show the margin, but their slices are still too small."""
+    monkeypatch.setattr(rounds, "_FEWEST_PROBLEMS", 30)
+    monkeypatch.setattr(rounds, "_FEWEST_REPLIES", 60)
+    monkeypatch.setattr(judging, "_FEWEST_FOR_RIVAL", 10)
+    data, evaluate = [{"question": f"What is {n} - {n} + 7?", "answer": "7"} for n in range(100, 700)], judging.evaluate
+    whole, cut = tmp_path / "whole", tmp_path / "cut"
+
+    def run(output):
+        return compress(dawdler, data, margin=0.1, output=output, flags=[*SMALL, "--general_instructions=false"])
+
+    def stopping(llm, suite, folder, stream):
+        def first_ten(*asked):
+            yield from itertools.islice(stream(*asked), 10)
+            raise UserError("the power is cut")
+
+        in_second_round = folder.name == "trained" and len(suite.sets["problems"]) > 30
+        return evaluate(llm, suite, folder, stream=first_ten if in_second_round else stream)
+
+    with monkeypatch.context() as patched, pytest.raises(UserError, match="power"):
+        patched.setattr(judging, "evaluate", stopping)
+        run(cut)
+    with pytest.raises(UserError, match="unfinished"):
+        compare(cut)
+    shutil.copytree(cut, whole, ignore=shutil.ignore_patterns("judging", ".candidate"))
+    shutil.rmtree(whole / "rollouts")
+    (whole / "compress.json").write_text(json.dumps(json.loads((cut / "compress.json").read_text()) | {"round": 0}))
+    sampled.clear()
+    result = run(whole)
+    assert result.verdict == "shown" and "ended with round 3 of at most 4" in result.summary
+    assert max(Counter(sampled).values()) == 2  # once for each model
+
+    assert run(cut).verdict == "shown"
+    verdict = json.loads((whole / "verdict.json").read_text())
+    assert verdict["split"]["judging"] == verdict["problems"] == 80
+    for name in ("base", "trained", "forced_1"):
+        assert read_evaluation(cut / "judging" / name).sets == read_evaluation(whole / "judging" / name).sets
+    assert read_evaluation(cut / "judging/forced_1").settings.samples == 1
+    assert compare(cut).as_dict()["reasons"] == verdict["reasons"][:-1]  # that one is on the free alternative
+
+
+@pytest.mark.slow
 def test_from_python_a_run_that_changes_nothing_shows_nothing(dawdler, tmp_path, monkeypatch):
     class Mine(MathTask):
         pass
@@ -121,14 +168,14 @@ def test_from_python_a_run_that_changes_nothing_shows_nothing(dawdler, tmp_path,
     rows = [{"question": f"What is {n} - {n} + 7?", "answer": "7"} for n in range(40)]
     options = {"task": Mine(), "margin": 0.5, "output": tmp_path, "flags": [*SMALL, "--optim.lr=0"]}
     options["test"] = {"source": [{"question": "Which?"}], "task": says_seven}
-    monkeypatch.setattr("lit_reason.workflows.compress._FREE_SHARE", 100)  # so that they are tried under any limit
+    monkeypatch.setattr("lit_reason.workflows.compressing.measuring._FREE_SHARE", 100)  # to try them under any limit
     result = compress(dawdler, rows, time_limit="1s", **options)
-    assert result.summary.startswith("A free alternative does as well as training")
+    assert "no checkpoint saved tokens" in result.summary
+    assert "The most promising free alternative is forced_1" in result.summary
     assert (result.verdict, result.model, result.folder) == ("inconclusive", None, tmp_path)
     assert "Training ended after 1 step, to leave time to judge." in result.summary
-    assert json.loads((tmp_path / "verdict.json").read_text())["test"]["base"]["accuracy"]["value"] == 1
-    assert (result.report.parent / "frontier.png").is_file()
-    assert not (tmp_path / "model").exists()
+    assert result.report.is_file()
+    assert not any((tmp_path / name).exists() for name in ("model", "judging", "test", "general"))
     with pytest.raises(UserError, match=r"other settings .*problems"):
         compress(dawdler, rows[1:], **options)
 
