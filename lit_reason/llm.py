@@ -4,6 +4,7 @@ A variant, such as a teacher, a brief prompt or a forced limit, is a copy with a
 """
 
 import copy
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -116,7 +117,8 @@ class LLM:
 
     def collector(self, task: Task, tasks: Mapping[str, Task] | None = None, steps: int = 0) -> Collector:
         """What samples replies to prompts and grades them. `tasks` are by source, and `steps` is the run's length."""
-        return Collector(self.encoder, self.sampler, task, self.ranks, self.stages, tasks or {}, (self.step, steps))
+        run = self.ranks, self.stages, tasks or {}, (self.step, steps)
+        return Collector(self.encoder, self.sampler, task, *run, context_window=self.source.context_window)
 
     @torch.no_grad()
     def reference_logprobs(
@@ -129,9 +131,12 @@ class LLM:
         with self.stages("score"):
             outputs = policy.reference_logprobs([pack(part, policy.device) for part in parts], temperature)
         own = {
-            sample.key: values.cpu().numpy()
+            (sample.key, sample.first_learned): values.cpu().numpy()
             for part, logprobs in zip(parts, outputs, strict=True)
             for sample, values in zip(part, logprobs.split([sample.length for sample in part]), strict=True)
         }
-        found = {key: values for share in self.ranks.gather(own) for key, values in share.items()}
-        return [found[sample.key] for sample in numbered]
+        shared = {place: values for share in self.ranks.gather(own) for place, values in share.items() if place[0]}
+        found = defaultdict(list)  # an episode may have been scored in several parts
+        for key, first in sorted(shared):
+            found[key].append(shared[key, first])
+        return [np.concatenate(found[sample.key]) for sample in numbered]

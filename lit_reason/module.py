@@ -33,6 +33,7 @@ from lit_reason.preparing import check_learning, check_sampler, prepare
 from lit_reason.records import StepPrompts, StepReport
 from lit_reason.runs.lineage import Lineage
 from lit_reason.settings import PolicySettings
+from lit_reason.step.episodes.workers import close_tools
 from lit_reason.step.lag import Lag
 from lit_reason.step.learner import Learner
 from lit_reason.step.optimizer import Updater, build_optimizer, check_optimizers, peak_rate, restore, to_store
@@ -49,6 +50,7 @@ class ReasoningModule(LightningModule):
     """Policy and reference, trained by GRPO steps. No weights are loaded before `configure_model`.
 
     `policy` is a Hub id or a folder. Every other argument is a field of `Config`, such as `task`, `rollout` or `loss`.
+    `tools`, `environment_factory` and `max_turns` make replies episodes. The first two are as TRL takes them.
     `output` is the run folder, by default runs/fit or runs/validate under the trainer's `default_root_dir`.
     """
 
@@ -253,6 +255,7 @@ class ReasoningModule(LightningModule):
         """End a server that was started for this run, or put back one that was not."""
         lag, self._lag = self._lag, None
         with self._open:
+            close_tools()
             if lag:
                 lag.abandon(error) if error else lag.stop()
 

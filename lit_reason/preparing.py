@@ -10,6 +10,8 @@ from lit_reason.llm import LLM
 from lit_reason.records import Problem
 from lit_reason.sampling.sampler import Workload
 from lit_reason.step.collector import Collector
+from lit_reason.step.episodes.refusals import check_episodes
+from lit_reason.step.forcing import NOT_IN_EPISODES
 from lit_reason.step.workload import longest_prompt
 
 
@@ -20,14 +22,19 @@ def prepare(config: Config, llm: LLM, stage: str) -> None:
     data.setup(stage)
     collector = llm.collector(data.task, data.tasks)
     require_renderable(collector, itertools.chain(*data.train_sets.values(), *data.eval_sets.values()))
+    size = max(data.protocol.problems_per_prompt, data.problems_per_prompt if stage == "fit" else 1)
+    for problems in filter(None, (*data.train_sets.values(), *data.eval_sets.values())):
+        check_episodes(collector, problems, llm.source.stop_ids, size)
     shortest = None
     if stage == "fit":
+        require(not (config.rollout.lag and collector.has_episodes), "episodes cannot run ahead: set --rollout.lag=0")
         sampler.check_training(llm.sampling(config.rollout))
         for method in config.phases:
             method.prepare(llm, data)
         by_length = (sorted(own, key=lambda p: len(p.context) + len(p.question)) for own in data.train_sets.values())
         chats = (collector.chat(problems[: data.problems_per_prompt]) for problems in by_length)
         shortest = min(len(llm.encoder.encode(chat)) for chat in chats)
+    require(not (llm.forcing and collector.has_episodes), f"{NOT_IN_EPISODES}: leave --budget.force_answer out")
     config.budget.fit_window(llm.source.context_window, shortest)
     longest = functools.cache(lambda: _longest_rollout(config, llm))
     sampler.workload = Workload(longest, learns=stage == "fit", ranks=llm.ranks)

@@ -98,6 +98,7 @@ class Turn:
     message: Message  # without its thinking
     results: tuple[Message, ...] = ()  # one for each call
     errors: int = 0  # the calls that raised, hung or named no tool
+    outages: int = 0  # those of them that timed out or could not connect
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,7 @@ class Episode:
             "turns": len(self.turns),
             "tool_calls": sum(len(turn.results) for turn in self.turns),
             "tool_errors": sum(turn.errors for turn in self.turns),
+            "tool_outages": sum(turn.outages for turn in self.turns),
         }
 
     def keeping(self, keep: list[bool]) -> Self:
@@ -288,3 +290,4 @@ class EvalSample:
     turns: int = 0
     tool_calls: int = 0
     tool_errors: int = 0
+    tool_outages: int = 0

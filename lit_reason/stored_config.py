@@ -19,7 +19,8 @@ from lit_reason.settings import PolicySettings
 from lit_reason.storage.trust import Trust
 from lit_reason.tasks.choosing import make_task
 
-_ARGUMENTS = {*SETTINGS, *PARTS, "task", "sampler", "methods", "output", "lora_rank"}
+_OF_TOOLS = {"tools": "tools", "environment_factory": "environment", "max_turns": "max_turns"}  # as --task calls them
+_ARGUMENTS = {*SETTINGS, *PARTS, "task", "sampler", "methods", "output", "lora_rank", *_OF_TOOLS}
 
 
 def config_of(policy: object, lora_rank: int | None, groups: Mapping[str, Any]) -> Config:
@@ -36,7 +37,8 @@ def config_of(policy: object, lora_rank: int | None, groups: Mapping[str, Any]) 
     if lora_rank is not None:
         settings = replace(settings, lora_rank=lora_rank)
     given = {name: value for name, value in groups.items() if value is not None}
-    given["task"] = make_task(given.get("task", "math"))
+    tool_use = {flag: given.pop(name) for name, flag in _OF_TOOLS.items() if name in given}
+    given["task"] = make_task(given.get("task", "math"), **tool_use)
     return Config(policy=settings, **given)
 
 

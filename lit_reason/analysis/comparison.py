@@ -11,6 +11,7 @@ import numpy as np
 import yaml
 
 from lit_reason.analysis.choosing import unseen
+from lit_reason.analysis.episodes import DEFAULT_PRICES, episode_figures, episode_rows, has_episodes, judge_episodes
 from lit_reason.analysis.frontier import Point, on_frontier
 from lit_reason.analysis.intervals import Estimate
 from lit_reason.analysis.pairing import Pairs, Unpaired, pair
@@ -54,6 +55,7 @@ class Comparison:
     verdict: Verdict
     notes: list[str]
     standing: Standing | None = None  # against the free alternatives
+    prices: Prices = DEFAULT_PRICES  # at which the verdict has judged the cost of episodes
 
     @property
     def outcome(self) -> str:
@@ -89,6 +91,7 @@ def compare(
     columns: Collection[str] = (),
     others: Sequence[tuple[Evaluation, Evaluation]] = (),
     look: Look = ONLY_LOOK,
+    prices: Prices | None = None,
 ) -> Comparison:
     """`set_aside` is the half of the problems on which `tuned` was chosen, if it was.
 
@@ -102,6 +105,8 @@ def compare(
     verdict = judge(pairs, margin, columns, [pair(score(before), score(after)) for before, after in others], look)
     pairs = covered(pairs)
     verdict = _unless_cut_short(base, tuned, pairs, verdict, margin)
+    prices = prices or DEFAULT_PRICES
+    verdict = judge_episodes(verdict, pairs, margin, prices, look)
     changes = _changed_settings(base, tuned)
     old, new = base.settings.made_by, tuned.settings.made_by
     content = what_changed(old, new)
@@ -134,7 +139,7 @@ def compare(
     if pairs.bootstrap().prompts * largest_aligned_block < pairs.clusters():
         cause = "The sides grouped problems differently, or related problems tie their prompts together"
         notes.append(f"{cause}, so the intervals are wide. Give both the same seed and the same file, with no copies.")
-    return Comparison(base, tuned, pairs, margin, verdict, notes)
+    return Comparison(base, tuned, pairs, margin, verdict, notes, prices=prices)
 
 
 def confounding_of(base: Evaluation, tuned: Evaluation) -> str:
@@ -329,7 +334,10 @@ def comparison_tables(
         row(f"tokens per {comparison.right} answer", "tokens_per_correct", amount),
         row("truncated", "truncated", percent, points(figures["truncated_change"])),
     ]
-    overall += [row(f"cost of 1,000 {comparison.right}", "cost_of_1000_correct", money)] if prices else []
+    if "episodes" in figures:
+        overall += episode_rows(figures["episodes"])
+    elif prices:
+        overall += [row(f"cost of 1,000 {comparison.right}", "cost_of_1000_correct", money)]
     by_set = [["set", "problems", f"change in {comparison.measure}", "change in tokens"]]
     for name, part in figures["sets"].items():
         by_set.append([name, f"{part['problems']:,}", points(part["accuracy_change"]), relative(part["token_ratio"])])
@@ -339,6 +347,8 @@ def comparison_tables(
 def _figures(comparison: Comparison, prices: Prices | None) -> dict[str, Any]:
     pairs = comparison.pairs
     figures = _changes(pairs)
+    if has_episodes(pairs):
+        figures["episodes"] = episode_figures(pairs, comparison.prices)
     for side, evaluation, scores in (("base", comparison.base, pairs.base), ("tuned", comparison.tuned, pairs.tuned)):
         own = scores.bootstrap()
         accuracy = np.where(np.isnan(pairs.accuracy_change), np.nan, scores.accuracy)  # of the same problems on both

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from lit_reason.analysis import comparison
-from lit_reason.analysis.comparison import Comparison
+from lit_reason.analysis.comparison import Comparison, Prices
+from lit_reason.analysis.episodes import stored_prices
 from lit_reason.analysis.frontier import shared_points
 from lit_reason.analysis.ranking import Ranking, rank
 from lit_reason.analysis.runs import holds_baselines, read_baselines, short_names, unfinished_baselines
@@ -47,11 +48,13 @@ def compare(
     return rank_folders([base, *tuned], margin, column_names(slices)).comparison
 
 
-def rank_folders(paths: Sequence[str | os.PathLike[str]], margin: float | None, columns: Sequence[str]) -> Ranking:
+def rank_folders(
+    paths: Sequence[str | os.PathLike[str]], margin: float | None, columns: Sequence[str], prices: Prices | None = None
+) -> Ranking:
     check_margin(margin or 0)
     folders = [Path(path).expanduser() for path in paths]
     if is_one_compress(folders):
-        ranking = rank_compressed(folders[0], margin, columns)
+        ranking = rank_compressed(folders[0], margin, columns, prices)
         ranking.comparison.notes.extend(training_notes(folders[0], ranking.comparison))
         return ranking
     baselines = [each for each in folders if holds_baselines(each)]
@@ -66,7 +69,7 @@ def rank_folders(paths: Sequence[str | os.PathLike[str]], margin: float | None, 
     for evaluation in tuned.values() or [base[1]]:
         refusal = f"both sides are {base[1].folder}: give two evaluations, or a run that has finished two."
         require(not base[1].folder.samefile(evaluation.folder), " ".join([refusal, *notes]))
-    ranking = rank(base, tuned, free, DEFAULT_MARGIN if margin is None else margin, columns)
+    ranking = rank(base, tuned, free, DEFAULT_MARGIN if margin is None else margin, columns, prices)
     notes += [note for folder in baselines for note in unfinished_baselines(folder, free)]
     ranking.comparison.notes.extend(notes)
     return ranking
@@ -110,20 +113,23 @@ def _stored_state(folder: Path) -> Iterator[dict[str, Any]]:
         raise UserError(f"{folder / _COMPRESS_FILE} is damaged: restore it") from error
 
 
-def compare_compressed(folder: Path, margin: float | None = None, columns: Sequence[str] = ()) -> Comparison:
+def compare_compressed(
+    folder: Path, margin: float | None = None, columns: Sequence[str] = (), prices: Prices | None = None
+) -> Comparison:
     """The one verdict of a `compress` folder, for its summary, its report and its model's card."""
     with _stored_state(folder) as state:
         margin = float(state["config"]["margin"]) if margin is None else margin
+        prices = prices or stored_prices(state["config"].get("baselines", {}))
         if unjudged := state.get("unjudged"):
             validation = folder / state["validation"]
         look, size = _present_round(state)
     if unjudged:
-        return _on_validation(folder, read_evaluation(validation), str(unjudged), margin, columns)
+        return _on_validation(folder, read_evaluation(validation), str(unjudged), margin, columns, prices)
     begun = [name for name in OTHER_SETS if (folder / name / "base").is_dir()]
     (base, trained), *others = (both_models(folder / name) for name in (TEST_SET, *begun))
     sizes = {(sum(each.settings.sets.values()), each.settings.samples) for each in (base, trained)}
     require(size is None or sizes == {size}, _unfinished(folder))
-    return comparison.compare(base, trained, margin, columns=columns, others=others, look=look)
+    return comparison.compare(base, trained, margin, columns=columns, others=others, look=look, prices=prices)
 
 
 def _present_round(state: dict[str, Any]) -> tuple[Look, tuple[int, int] | None]:
@@ -136,9 +142,13 @@ def _present_round(state: dict[str, Any]) -> tuple[Look, tuple[int, int] | None]
     return Look(present["shown"], present["worse"], present is rounds[-1]), (present["problems"], present["samples"])
 
 
-def _on_validation(folder: Path, trained: Evaluation, why: str, margin: float, columns: Sequence[str]) -> Comparison:
+def _on_validation(
+    folder: Path, trained: Evaluation, why: str, margin: float, columns: Sequence[str], prices: Prices
+) -> Comparison:
     """The validation set can show a loss, but never a saving."""
-    result = comparison.compare(read_baselines(folder / "free")["base"], trained, margin, columns=columns)
+    result = comparison.compare(
+        read_baselines(folder / "free")["base"], trained, margin, columns=columns, prices=prices
+    )
     verdict = result.verdict
     cure = "Try another --config, more steps or a wider --margin, with another --output."
     if verdict.outcome is Outcome.WORSE:
@@ -152,9 +162,11 @@ def _unfinished(folder: Path) -> str:
     return f"`compress` has not finished judging in {folder}: run its command again"
 
 
-def rank_compressed(folder: Path, margin: float | None, columns: Sequence[str]) -> Ranking:
+def rank_compressed(
+    folder: Path, margin: float | None, columns: Sequence[str], prices: Prices | None = None
+) -> Ranking:
     """Its points are the starting model, the free alternative that was put on the test set if any, and the result."""
-    result = compare_compressed(folder, margin, columns)
+    result = compare_compressed(folder, margin, columns, prices)
     rivals = [each for each in evaluation_folders(folder, [f"{TEST_SET}/*"]) if each.name not in ("base", "trained")]
     untrained = {"base": result.base} | {each.name: read_evaluation(each) for each in rivals[:1]}
     points = shared_points(untrained, {"trained": result.tuned})

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from lit_reason.analysis.choosing import among, best_on_half, choosing_half
-from lit_reason.analysis.comparison import Comparison, compare, confounding_of
+from lit_reason.analysis.comparison import Comparison, Prices, compare, confounding_of
 from lit_reason.analysis.frontier import Point, shared_points
 from lit_reason.analysis.scores import known_mean
 from lit_reason.analysis.standing import DOES_AS_WELL, standing
@@ -26,6 +26,7 @@ def rank(
     free: Mapping[str, Evaluation],
     margin: float,
     columns: Collection[str] = (),
+    prices: Prices | None = None,
 ) -> Ranking:
     """One verdict. Of several tuned models, one is chosen on half of the problems and judged on the rest."""
     name = next((name for name, each in free.items() if each.folder.resolve() == base[1].folder.resolve()), None)
@@ -38,7 +39,7 @@ def rank(
         choosing = among(start.scores, half := choosing_half(start.scores))
         most_accurate = max(candidates, key=lambda each: known_mean(each.scores.accuracy[choosing]))
         chosen = best_on_half(start, candidates, margin) or most_accurate
-    result = compare(base[1], chosen.evaluation, margin, half, columns)
+    result = compare(base[1], chosen.evaluation, margin, half, columns, prices=prices)
     if half and (needed := result.verdict.problems_needed):
         result = _with_reason(result, f"Half of the problems go to choosing a run, so evaluate about {2 * needed:,}.")
     result = against_free(result, free, half)

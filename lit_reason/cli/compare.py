@@ -38,6 +38,7 @@ def compare(
             margin of the `compress` run.
         slices: More columns to slice by, with commas between them.
         input_price: The price of a million prompt tokens, to show the cost of 1,000 correct answers.
+            Episodes with tools are judged at these prices.
         output_price: The price of a million sampled tokens.
         worse: How many of the problems that got worse to list.
         json: Print one JSON object with the verdict, its reasons and the figures, in place of the text.
@@ -50,7 +51,7 @@ def compare(
     require(plot is None or plot.lower().endswith(".png"), f"--plot is {plot}: give a file name that ends in .png")
     if plot:
         require_own(Path(plot).expanduser(), PNG_MARK)
-    ranking = rank_folders(runs, margin, column_names(slices))
+    ranking = rank_folders(runs, margin, column_names(slices), prices)
     result = ranking.comparison
     if plot:
         from lit_reason.analysis.plots import frontier_plot  # matplotlib is slow to load

@@ -4,8 +4,8 @@ import copy
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -55,6 +55,8 @@ def compress(
     train: Any = None,
     *,
     task: AnyTask | None = None,
+    tools: Sequence[Callable[..., Any]] | None = None,
+    environment_factory: Any = None,
     margin: float | None = None,
     output: str | os.PathLike[str] | None = None,
     val: Any = None,
@@ -72,6 +74,8 @@ def compress(
         policy: A Hub id or a folder.
         train: A path, a Hub id, a list of dicts, a `datasets.Dataset`, or a list of `Source`.
         task: A task's name, a reward function or a `Task`. By default `math`.
+        tools: Functions that the model may call, as TRL takes them. Replies are then episodes.
+        environment_factory: An environment's class, as TRL takes it.
         margin: The loss of accuracy that you accept, as a share. By default 0.02.
         output: The folder for all results. The same call goes on in it after an interruption.
         val: The problems to choose a checkpoint and to judge on. By default some of `train`.
@@ -104,6 +108,10 @@ def compress(
         require(given["name"] == stored_settings(own)["name"], "two tasks were given: leave --task out of the flags")
         own.pass_score = given["pass_score"]
         own.timeout = given["timeout"]
+    if tools or environment_factory:
+        flagged = {name: config.written["task"][name] for name in ("max_turns", "concurrency")}
+        own = make_task(config.task, tools=tools, environment=environment_factory, **flagged)
+        config = replace(config, task=own, written=config.written | {"task": stored_settings(own)})
     require(
         Machine.of(config, "fit").world_size == 1,
         "from Python `compress` uses one device, as Lightning would run your program again for each other one: "

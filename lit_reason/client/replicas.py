@@ -45,6 +45,7 @@ class Call:
     patience: float | None = None  # in place of the client's; with 0, each replica is tried once
     tries_on_500: float = math.inf  # for a route whose 500 means that the request can never work
     relay: Callable[[str], object] | None = None  # gets each event of a reply that is a stream; the result is then None
+    affinity: int | None = None  # calls that share it prefer one replica, whose cache holds their common start
 
 
 class BrokenStream(UserError):
@@ -148,9 +149,10 @@ class Replicas:
         )(self._try_each, call, [url] if url else self.urls, patience)
 
     async def _try_each(self, call: Call, urls: list[str], patience: float) -> Any:
-        """The open and least busy replica comes first."""
+        """Of the open replicas, the call's own comes first, and then the least busy."""
         failures, now = {}, time.monotonic()
-        for url in sorted(urls, key=lambda url: (max(self._open_at[url], now), self._in_flight[url])):
+        own = None if call.affinity is None else urls[call.affinity % len(urls)]
+        for url in sorted(urls, key=lambda url: (max(self._open_at[url], now), url != own, self._in_flight[url])):
             try:
                 async with self._slots[url]:
                     while (wait := self._open_at[url] - time.monotonic()) > 0:

@@ -242,6 +242,7 @@ class ProblemDataModule(LightningDataModule):
         key = _free_name(source.name or found.name, self.tasks)
         self.tasks[key], task.grader = task, self.task.grader
         problems = [replace(problem, source=key) for problem in found.problems]
+        problems = task.tool_use.told_apart(problems) if task.tool_use else problems
         task.prepare(itertools.chain(problems, self._problems_beside(source, task)))
         task.check(problems)
         return source.name or found.name, problems

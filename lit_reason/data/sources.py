@@ -25,6 +25,7 @@ from lit_reason.records import Golds, Problem
 from lit_reason.terminal import one_line
 
 Source = str | os.PathLike[str] | Iterable[Any]  # the last is a list of dicts, a Dataset or a DatasetDict
+_RESETS = 4096  # empty rows, for an environment that draws its own tasks
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ def read_problems(
         "difficulty": difficulty_column,
         "group": group_column,
     }
+    if isinstance(source, str) and (resets := re.fullmatch(r"resets(?:\[:([1-9]\d{0,5})\])?", source)):
+        return ProblemSet("resets", [Problem("", "")] * int(resets[1] or _RESETS))
     opened = OpenSource(source, named, training, encoding)
     columns, layout, unit = opened.columns, Layout(opened.columns, golds), opened.columns.table.unit
     problems: dict[int, Problem] = {}

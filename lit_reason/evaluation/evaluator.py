@@ -189,6 +189,7 @@ def _skipped_prompts(evaluation: Evaluation) -> int:
 def _row(prompt: EvalPrompt, group: Group | None, sample: int, position: int) -> EvalSample:
     """A prompt that did not fit the context window is cut off and wrong, so that every model faces the same set."""
     problem, size = prompt.prompt.problems[position], len(prompt.problem_indices)
+    episode = group.rollouts[sample].episode if group else None
     return EvalSample(
         problem=prompt.problem_indices[position],
         sample=sample,
@@ -208,4 +209,5 @@ def _row(prompt: EvalPrompt, group: Group | None, sample: int, position: int) ->
         context=problem.context,
         score=float(group.scores[sample, position]) if group and group.scored[sample, position] else None,
         scored=not group or bool(group.scored[sample, position]),
+        **(episode.counts if episode else {}),
     )

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,7 +15,10 @@ from lit_reason.records import Rollout
 from lit_reason.sampling.openai_api import has_thought
 from lit_reason.sampling.sampler import Request, Sampler, Sampling, TextRollout
 from lit_reason.settings import EvalProtocol
-from lit_reason.step.fingerprints import of_checkpoint
+from lit_reason.step.episodes.episode import EpisodeRequest
+from lit_reason.step.episodes.runner import stream_episodes
+from lit_reason.step.episodes.stored import replayed_episode, stored_episode
+from lit_reason.step.fingerprints import of_checkpoint, of_episode
 from lit_reason.step.replies import ReplyReader
 from lit_reason.storage.json_lines import append_records, read_records
 
@@ -30,6 +33,7 @@ class _Stored:
     stopped: bool
     seconds: float  # its share of the time that sampling took
     thought: bool  # a server's reply shows that the model reasoned
+    episode: dict[str, Any] | None = None
 
 
 @dataclass
@@ -61,12 +65,19 @@ class Replay:
         self, requests: Iterable[Request], sampling: Sampling, progress: Callable[[int], None]
     ) -> Iterator[tuple[int, list[Rollout]]]:
         """What the same seeds give under these requests' limits. A rollout that is not stored is sampled."""
-        return self._replayed(requests, lambda missing: self.sampler.stream(missing, sampling, progress))
+        return self._replayed(requests, lambda missing: self._stream(missing, sampling, progress))
+
+    def _stream(
+        self, requests: list[Request], sampling: Sampling, progress: Callable[[int], None]
+    ) -> Iterator[tuple[int, list[Rollout]]]:
+        if any(isinstance(each, EpisodeRequest) for each in requests):
+            return stream_episodes(self.sampler, self.reader, requests, sampling, progress)
+        return self.sampler.stream(requests, sampling, progress)
 
     def _replayed(
         self, requests: Iterable[Request], sample: Callable[[list[Request]], Iterator[tuple[int, list[Rollout]]]]
     ) -> Iterator[tuple[int, list[Rollout]]]:
-        stored = {each.key: (np.array(each.tokens, dtype=np.int32), each.stopped) for each in self._read()}
+        stored = {each.key: each.episode or (np.array(each.tokens, np.int32), each.stopped) for each in self._read()}
         missing: list[tuple[int, Request, list[Rollout | None]]] = []
         for index, request in enumerate(requests):
             found = [_cut(stored.get(self._key(request, seed)), request.limit) for seed in request.seeds]
@@ -91,7 +102,7 @@ class Replay:
             if file.tell():
                 file.write(b"\n")  # an interruption may have torn the last line
             counted = time.perf_counter()
-            for index, rollouts in self.sampler.stream(requests, sampling, progress):
+            for index, rollouts in self._stream(requests, sampling, progress):
                 request, now = requests[index], time.perf_counter()
                 seconds = (now - counted) / len(rollouts)
                 counted = now
@@ -111,10 +122,12 @@ class Replay:
         if isinstance(rollout, TextRollout):
             thought = has_thought(replace(rollout, text=self.reader.encoder.marks.standardised(rollout.text)), True)
             tokens += sorted(self.reader.stop_ids)[: rollout.stopped and not request.chat]
-        return _Stored(FORMAT_VERSION, self._key(request, seed), tokens, rollout.stopped, seconds, thought)
+        episode = stored_episode(rollout, request.limit) if rollout.episode else None
+        return _Stored(FORMAT_VERSION, self._key(request, seed), tokens, rollout.stopped, seconds, thought, episode)
 
     def _key(self, request: Request, seed: int) -> str:
         asked = f"{self.made_by} {seed} {request.chat}".encode(errors="replace") + request.prompt_tokens.tobytes()
+        asked += of_episode(request).encode() if isinstance(request, EpisodeRequest) else b""
         return hashlib.sha256(asked).hexdigest()[:24]
 
     def _read(self, name: str = "rank-*") -> Iterator[_Stored]:
@@ -124,8 +137,10 @@ class Replay:
                 yield from (each for _, each in records if each.version == FORMAT_VERSION)
 
 
-def _cut(stored: tuple[np.ndarray, bool] | None, limit: int) -> Rollout | None:
+def _cut(stored: tuple[np.ndarray, bool] | dict[str, Any] | None, limit: int) -> Rollout | None:
     """None if it is not stored as tokens, or was itself cut before this limit."""
+    if isinstance(stored, dict):
+        return replayed_episode(stored, limit)
     tokens, stopped = stored or (np.empty(0), False)
     if not len(tokens) or (not stopped and len(tokens) < limit):
         return None

@@ -29,6 +29,10 @@ class TrainingSample:
         return len(self.rollout.tokens) if self.mask is None else int(self.mask.sum())
 
     @property
+    def first_learned(self) -> int:
+        return 0 if self.mask is None else int(self.mask.argmax())
+
+    @property
     def size(self) -> int:
         """The tokens that it adds to its prompt in a micro-batch."""
         episode = self.rollout.episode

@@ -11,7 +11,7 @@ PACE = {
     *(f"--sampler.{name}" for name in ("concurrency", "timeout", "patience", "urls", "launch", "gpus")),
     *(f"--sampler.{name}" for name in ("tensor_parallel", "max_rollouts", "kv_gib", "merge", "compile")),
     *(f"--trainer.{name}" for name in ("devices", "num_nodes", "strategy", "logger", "enable_progress_bar")),
-    *(f"--task.{name}" for name in ("url", "workers", "timeout")),
+    *(f"--task.{name}" for name in ("url", "workers", "timeout", "concurrency")),
     *("--optim.micro_batch_tokens", "--policy.activation_checkpointing", "--checkpoint.every_steps"),
     *(f"--baselines.{name}" for name in ("hour_price", "output_price", "input_price", "monthly_requests")),
     "--time_limit",
@@ -20,7 +20,8 @@ PACE = {
 _NOT_COMPARED = ("--output", "--ckpt_path", "--data.holdout_by")
 
 # The flags and the fingerprints that each kind of stored state depends on. A name that ends in a dot is a whole group.
-_PROMPTS = ("--task.name", "--task.args", "--prompt.", "prompt", "weights", "tokenizer")
+_TASK = tuple(f"--task.{name}" for name in ("name", "args", "tools", "environment", "max_turns"))
+_PROMPTS = (*_TASK, "--prompt.", "prompt", "weights", "tokenizer")
 _LIMITS = ("--budget.eval_tokens", "--budget.force_answer", "--budget.answer_tokens")
 _SCORES = ("--task.pass_score", "task", "--eval.", *_LIMITS, "--grader.class_path", "grader")
 _SIGNAL = ("--methods", "--reviser.", "--filter.", "--reward.", "--advantage.", "--loss.")

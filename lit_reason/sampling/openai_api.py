@@ -40,6 +40,17 @@ _STOPS = ("stop", "eos", "eos_token", "stop_sequence", "end_turn", "tool_calls")
 _CUTS = ("length", "max_tokens", "model_length")
 
 
+class _Served(dict[str, Any]):
+    """A message as a server wrote it. Some want their own fields back, such as the thinking or a call's signature."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallingRollout(TextRollout):
+    """A reply in which the server has found tool calls."""
+
+    message: Message
+
+
 @dataclass
 class Dialect:
     """What a server accepts. It starts with every setting, and gives up only those that the server refuses."""
@@ -102,7 +113,9 @@ def _openai_messages(messages: list[Message]) -> list[Message]:
     for turn in turns:
         if "tool_calls" in turn and not turn["content"]:
             del turn["content"]  # some servers refuse empty text
-    return turns
+    if not any(isinstance(each, _Served) for each in messages):
+        return turns
+    return [own if isinstance(own, _Served) else turn for own, turn in zip(messages, turns, strict=True)]
 
 
 def explained(refusal: Refusal, chat: bool) -> UserError:
@@ -171,6 +184,9 @@ def read_rollout(reply: dict[str, Any], chat: bool) -> tuple[TextRollout, bool]:
     )
     hidden = 0 if reasoning or "</think>" in text else reasoned
     rollout = TextRollout(stopped=stopped, text=text, length=length, prompt_length=prompt_length, hidden=hidden)
+    if chat and choice["message"].get("tool_calls"):
+        message = _Served({"role": "assistant"} | {key: value for key, value in choice["message"].items() if value})
+        rollout = CallingRollout(**vars(rollout), message=message)
     return rollout, reason in _CUTS
 
 

@@ -13,6 +13,7 @@ from lit_reason.client.replicas import Call, Replicas, Unanswered
 from lit_reason.errors import require
 from lit_reason.model.policy import Policy
 from lit_reason.records import Rollout
+from lit_reason.sampling.jobs import Jobs
 from lit_reason.sampling.openai_api import (
     NO_SWITCH,
     NO_TOOLS,
@@ -123,7 +124,7 @@ class ServerSampler(Sampler):
             except Refusal as refusal:
                 raise explained(refusal, bool(request.chat)) from None
 
-        jobs = (job(index, request, seed) for index, request in enumerate(requests) for seed in request.seeds)
+        jobs = Jobs(requests, lambda index, request: (job(index, request, seed) for seed in request.seeds))
         groups: dict[int, dict[int, Rollout | None]] = defaultdict(dict)
         with closing(self.replicas.stream(jobs, progress)) as results:
             for number, (index, size, rollout) in results:
@@ -195,7 +196,8 @@ class _Order:
         server, route = self.server, "chat/completions" if request.chat else "completions"
         while True:
             try:
-                return await server.replicas.send(Call(route, sent := self._body(request), read, patience=patience))
+                sent = self._body(request)
+                return await server.replicas.send(Call(route, sent, read, patience=patience, affinity=request.episode))
             except Refusal as refusal:
                 if cut := refused_cut(refusal, request):
                     server._warn_once(

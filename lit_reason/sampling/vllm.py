@@ -24,6 +24,7 @@ from lit_reason.model.policy import Policy
 from lit_reason.model.saving import on_host
 from lit_reason.model.shards import whole
 from lit_reason.records import Rollout
+from lit_reason.sampling.jobs import Jobs
 from lit_reason.sampling.openai_api import PLAIN_SOFTMAX
 from lit_reason.sampling.sampler import Request, Sampler, Sampling
 from lit_reason.sampling.vllm_control import Control, Settings, holds
@@ -227,20 +228,20 @@ class VllmSampler(Sampler):
         self, requests: Iterable[Request], sampling: Sampling, progress: Callable[[int], None]
     ) -> Iterator[tuple[int, list[Rollout]]]:
         """If a server dies or loses its weights, `sample` mends that, and the stream goes on."""
-        waiting, replicas = enumerate(requests), self.servers.replicas
+        replicas = self.servers.replicas
         open_requests: dict[int, Request] = {}
 
         async def job(index: int, call: Call) -> tuple[int, Rollout | None]:
             return index, await replicas.send(call)
 
-        def jobs() -> Iterator[Job]:
-            for index, request in waiting:
-                open_requests[index] = request
-                yield from (job(index, call) for call in self._calls(request, sampling))
+        def jobs_of(index: int, request: Request) -> Iterator[Job]:
+            open_requests[index] = request
+            return (job(index, call) for call in self._calls(request, sampling))
 
+        jobs = Jobs(requests, jobs_of)
         while True:
             groups: dict[int, dict[int, Rollout]] = defaultdict(dict)
-            with self._saving_on_failure(), suppress(ServerDied), closing(replicas.stream(jobs(), progress)) as results:
+            with self._saving_on_failure(), suppress(ServerDied), closing(replicas.stream(jobs, progress)) as results:
                 for number, (index, rollout) in results:
                     if rollout is None:
                         break
@@ -252,6 +253,7 @@ class VllmSampler(Sampler):
                     return
             yield from zip(open_requests, self.sample(list(open_requests.values()), sampling, progress), strict=True)
             open_requests.clear()
+            jobs.skip_request()
 
     def _calls(self, request: Request, sampling: Sampling) -> list[Call]:
         assert self._version, "rollouts are sampled inside serving()"
@@ -304,7 +306,9 @@ def _completion(request: Request, seed: int, sampling: Sampling, version: Versio
         "return_tokens_as_token_ids": True,
         "return_weight_versions": True,
     }
-    return Call("completions", body, functools.partial(_read_rollout, body, version), none_on=(404,))
+    return Call(
+        "completions", body, functools.partial(_read_rollout, body, version), none_on=(404,), affinity=request.episode
+    )
 
 
 def _read_rollout(sent: dict[str, Any], version: Version, reply: Any) -> Rollout | None:

@@ -9,7 +9,8 @@ from typing import Any
 from lit_reason.records import Problem
 from lit_reason.step.collector import Collector
 from lit_reason.storage.evaluation import Checks, EvaluationWriter, ProblemFacts
-from lit_reason.tasks.probing import Probe
+from lit_reason.tasks.environment import needs_environment
+from lit_reason.tasks.probing import Findings, Probe
 from lit_reason.terminal import one_line
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,8 @@ def finish_evaluation(
     for name, problems in sets.items():
         rows = sorted(writer.whole_prompts(name), key=lambda row: (row.problem, row.sample))
         task = collector.task_of(problems[0])
-        found = Probe(task, problems, rows, collector.progress, collector.sampler.workload.folder).run()
+        probe = Probe(task, problems, rows, collector.progress, collector.sampler.workload.folder)
+        found = Findings() if needs_environment(task) else probe.run()  # a made-up reply has no environment
         facts[name] = [
             ProblemFacts(problem.cluster, _columns(problem, slices), found.faults.get(index))
             for index, problem in enumerate(problems)

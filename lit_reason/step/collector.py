@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -17,11 +18,15 @@ from lit_reason.records import Chat, Group, Problem, Prompt, Rollout
 from lit_reason.rl.revisers import Reviser
 from lit_reason.sampling.sampler import Request, Sampler, Sampling
 from lit_reason.seeds import derive_seed
+from lit_reason.step.episodes.dialogue import schemas
+from lit_reason.step.episodes.episode import EpisodeRequest
+from lit_reason.step.episodes.runner import stream_episodes
 from lit_reason.step.forcing import Draft, Forcing
 from lit_reason.step.prompting import ChatEncoder
 from lit_reason.step.replies import Reply, ReplyReader
 from lit_reason.step.stages import Stages
 from lit_reason.tasks import Completion, Task
+from lit_reason.tasks.tool_use import NOT_PACKABLE
 
 _CONTROL = [{"role": "user", "content": "What is 1 + 1?"}]
 
@@ -51,6 +56,11 @@ class Collector:
     tasks: Mapping[str, Task] = field(default_factory=dict)  # by source, in place of `task`
     progress: tuple[int, int] = (0, 0)  # the steps done and planned, which a reward function may ask for
     steps_per_epoch: float = math.inf
+    context_window: int = sys.maxsize  # which an episode may fill
+
+    @property
+    def has_episodes(self) -> bool:
+        return any(task.tool_use for task in (self.task, *self.tasks.values()))
 
     def task_of(self, problem: Problem) -> Task:
         return self.tasks.get(problem.source, self.task)
@@ -59,7 +69,9 @@ class Collector:
         wording = self.encoder.wording
         task = self.task_of(problems[0])
         messages = task.prompt(problems, PromptFormat() if task.own_prompt else wording)
-        return Chat(wording.with_brief_text(messages), wording.thinking, problems[0].tools)
+        require(len(problems) == 1 or not task.tool_use, NOT_PACKABLE)
+        tools = schemas(task.tool_use, problems[0]) if task.tool_use else problems[0].tools
+        return Chat(wording.with_brief_text(messages), wording.thinking, tools)
 
     def collect(
         self,
@@ -79,17 +91,38 @@ class Collector:
             fitting = [(prompt, request) for prompt, request in zip(share, requests, strict=True) if request.limit]
             with self.stages("sample"):
                 progress = functools.partial(self._progress, len(fitting) * group_size)
-                sampled = (sample or self.sampler.sample)([request for _, request in fitting], sampling, progress)
+                sampled = (sample or self._sample)([request for _, request in fitting], sampling, progress)
             with self.stages("grade"):
                 replies = [self._read(reader, *asked, own) for asked, own in zip(fitting, sampled, strict=True)]
                 groups = self.grade(replies, drafts=True)
-            return [next(groups) if request.limit else None for request in requests]
+            return [_if_begun(next(groups)) if request.limit else None for request in requests]
 
         reader = ReplyReader(self.encoder, sampling.stop_ids, lenient=False)
         return self.ranks.map(work, prompts)
 
+    def _sample(
+        self, requests: Sequence[Request], sampling: Sampling, progress: Callable[[int], None]
+    ) -> list[list[Rollout]]:
+        if not self.has_episodes:
+            return self.sampler.sample(requests, sampling, progress)
+        groups = dict(self._stream(requests, sampling, progress))
+        return [groups[index] for index in range(len(requests))]
+
+    def _stream(
+        self, requests: Iterable[Request], sampling: Sampling, progress: Callable[[int], None]
+    ) -> Iterator[tuple[int, list[Rollout]]]:
+        if not self.has_episodes:
+            return self.sampler.stream(requests, sampling, progress)
+        reader = ReplyReader(self.encoder, sampling.stop_ids, lenient=False)
+        return stream_episodes(self.sampler, reader, requests, sampling, progress)
+
     def graded(self, given: Sequence[tuple[Prompt, Rollout]], sampling: Sampling) -> list[Group]:
         """A group of one for each rollout that already exists, on every rank."""
+        require(
+            all(rollout.episode or not self.task_of(prompt.problems[0]).tool_use for prompt, rollout in given),
+            "a stored reply is no episode, so it cannot be learned with --task.tools or --task.environment: "
+            "use a method that samples",
+        )
 
         def work(share: Sequence[tuple[Prompt, Rollout]]) -> list[Group]:
             requests = self.requests([prompt for prompt, _ in share], 1, lambda _: 1)
@@ -122,8 +155,7 @@ class Collector:
         if not members.size:
             return group
         for member in members:
-            whole, end = group.rollouts[member], int(limits[member])
-            rollout = replace(whole, tokens=whole.tokens[:end], logprobs=whole.logprobs[:end], stopped=False)
+            rollout = _cut_off(group.rollouts[member], int(limits[member]))
             replies.append(
                 reader.read(rollout, group.prompt, group.prompt_tokens, self.task_of(group.prompt.problems[0]))
             )
@@ -192,7 +224,7 @@ class Collector:
         while True:
             sent: dict[int, tuple[_Asked, Draft | None]] = {}
             with self.stages("sample"):
-                for number, rollouts in (stream or self.sampler.stream)(requests(sent), sampling, progress):
+                for number, rollouts in (stream or self._stream)(requests(sent), sampling, progress):
                     asked, draft = sent.pop(number)
                     if draft:
                         asked.forcing -= 1
@@ -222,7 +254,25 @@ class Collector:
         return sum(self.ranks.gather(failures))
 
     def requests(self, prompts: Sequence[Prompt], group_size: int, limit_for: Callable[[int], int]) -> list[Request]:
-        return [self._request(self.chat(prompt.problems), prompt.seed, group_size, limit_for) for prompt in prompts]
+        requests = [self._request(self.chat(each.problems), each.seed, group_size, limit_for) for each in prompts]
+        return list(map(self._for_task, requests, prompts))
+
+    def _for_task(self, request: Request, prompt: Prompt) -> Request:
+        if not (task := self.task_of(prompt.problems[0])).tool_use:
+            return request
+        return EpisodeRequest(
+            **vars(request),
+            prompt=prompt,
+            task=task,
+            chat_of=self.chat,
+            context_window=self.context_window,
+            completion=self._blank_completion(),
+        )
+
+    def _blank_completion(self) -> Completion:
+        """It has only what a reward function may ask of the run."""
+        run = *self.progress, self.sampler.workload.folder, self.progress[0] / self.steps_per_epoch
+        return Completion(Problem("", ""), "", None, (), *run)
 
     def _request(self, chat: Chat, seed: int, group_size: int, limit_for: Callable[[int], int]) -> Request:
         sent = self.encoder.as_sent(chat) if isinstance(self.encoder, ChatEncoder) else None
@@ -239,20 +289,32 @@ class Collector:
 
         `drafts` is for training, which also credits answers that `predict` would not return.
         """
-        run = *self.progress, self.sampler.workload.folder, self.progress[0] / self.steps_per_epoch
-        completions = [
-            Completion(problem, piece.text, piece.answer or (piece.draft if drafts else None), tokens, *run)
-            for reply in itertools.chain(*replies)
-            for problem, piece, tokens in zip(reply.prompt.problems, reply.pieces, reply.piece_tokens, strict=True)
-        ]
+        blank = self._blank_completion()
+        completions = [each for reply in itertools.chain(*replies) for each in reply.completions(blank, drafts)]
         scores, correct = np.zeros(len(completions)), np.zeros(len(completions), bool)
-        for source in dict.fromkeys(each.problem.source for each in completions):
+        by_source: dict[str, list[int]] = {}
+        for index, each in enumerate(completions):
+            if each.episode and each.episode.grade:  # while its environment was still there
+                scores[index], correct[index] = each.episode.grade
+            else:
+                by_source.setdefault(each.problem.source, []).append(index)
+        for source, own in by_source.items():
             self.ranks.cancel_if_signalled()
-            own = [index for index, each in enumerate(completions) if each.problem.source == source]
             scores[own], correct[own] = self.tasks.get(source, self.task).grade([completions[index] for index in own])
         answers = np.array([each.answer for each in completions], dtype=object)
         ends = np.cumsum([len(own) * len(own[0].pieces) for own in replies], dtype=int)
         return map(_group, replies, *(np.split(values, ends) for values in (answers, scores, correct)))
+
+
+def _if_begun(group: Group) -> Group | None:
+    """An environment's observation may leave no room for a reply."""
+    return None if any(each.episode and not each.episode.turns for each in group.rollouts) else group
+
+
+def _cut_off(rollout: Rollout, end: int) -> Rollout:
+    """Nothing tells what an environment would have said of a part of an episode, so that fails."""
+    rollout = replace(rollout.keeping(np.arange(len(rollout.tokens)) < end), stopped=False)
+    return replace(rollout, episode=rollout.episode and replace(rollout.episode, grade=(0.0, False)))
 
 
 def _with_members(group: Group, members: np.ndarray, new: Group) -> Group:

@@ -18,6 +18,7 @@ from lit_reason.records import Problem
 from lit_reason.sampling.sampler import Sampler
 from lit_reason.settings import is_plain
 from lit_reason.step.collector import Collector
+from lit_reason.step.episodes.episode import EpisodeRequest
 from lit_reason.tasks import Task
 from lit_reason.tasks.choosing import BUILT_IN
 from lit_reason.tasks.function import FunctionTask
@@ -59,19 +60,25 @@ def of_task_code(sets: Iterable[list[Problem]], collector: Collector) -> dict[st
     return {"task's code": _digest(sorted(code)) if code else "", "answer reader": str(reader)}
 
 
+def of_episode(request: EpisodeRequest) -> str:
+    """All that decides an episode and its score, besides the model, the prompt and the seed."""
+    return _digest([request.task.description, _code(request.task), dict(request.problem.row), request.problem.gold])
+
+
 def _is_built_in(task: Task) -> bool:
     return type(task) in BUILT_IN.values()
 
 
 def _reads_rows(task: Task) -> bool:
-    return bool(task.rules) or not _is_built_in(task)
+    return bool(task.rules or task.tool_use) or not _is_built_in(task)
 
 
 def _code(task: Task) -> str:
     """With the arguments of a `functools.partial`. What it calls is not followed."""
+    tools = "".join(map(_code_of, task.tool_use.code)) if task.tool_use else ""
     if _is_built_in(task):
-        return task.rules
-    return "".join(map(_code_of, task.functions if isinstance(task, FunctionTask) else [task]))
+        return task.rules + tools
+    return tools + "".join(map(_code_of, task.functions if isinstance(task, FunctionTask) else [task]))
 
 
 def _code_of(written: Any) -> str:
@@ -79,7 +86,7 @@ def _code_of(written: Any) -> str:
     if isinstance(written, functools.partial):
         written, bound = written.func, list(filter(is_plain, [*written.args, *sorted(written.keywords.items())]))
     written = inspect.unwrap(written)
-    defined: Any = written if inspect.isroutine(written) else type(written)
+    defined: Any = written if inspect.isroutine(written) or inspect.isclass(written) else type(written)
     return _source(defined) + "".join(map(repr, bound))
 
 

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lit_reason.records import Prompt, Rollout
-from lit_reason.sampling.sampler import Request, TextRollout
+from lit_reason.sampling.sampler import Request
 from lit_reason.seeds import derive_seed
-from lit_reason.step.replies import Reply, ReplyReader
+from lit_reason.step.replies import Reply, ReplyReader, length_of
 from lit_reason.tasks import Task
 from lit_reason.tasks.fences import closing_fence
 from lit_reason.tasks.packing import CUT_OFF, Piece
 
 NEEDS_TOKENS = "a chat server cannot go on from a reply that was cut"
+NOT_IN_EPISODES = "an episode with tools cannot be made to answer"
 _LEAD = "Final answer:"  # where neither the task nor the end of the thinking asks for one
 _WRITTEN = 48  # tokens, ample for what is written for the model before one answer
 
@@ -76,7 +77,7 @@ class Draft:
         )
         text, pieces = reply.text + self._written + said, list(reply.pieces)
         self._tokens = np.concatenate([self._tokens, reader.encode(self._written + said)])
-        sampled = ending.length if isinstance(ending, TextRollout) else len(ending.tokens)
+        sampled = length_of(ending)
         length, spans, rollout = reply.length + len(reader.encode(self._written)) + sampled, reply.spans, reply.rollout
         for position in (self._number - 1, *self._waiting):
             if found[position].answer is not None:

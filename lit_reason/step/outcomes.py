@@ -31,6 +31,8 @@ def _outcomes(groups: Sequence[Group]) -> dict[str, Any]:
         return metrics
     scores = np.concatenate([group.scores[group.scored] for group in groups])
     metrics |= {"accuracy": accuracy(groups), "score": scores.mean()} if scores.size else {}
+    if counts := [each.episode.counts for group in groups for each in group.rollouts if each.episode]:
+        metrics |= {name: np.mean([each[name] for each in counts]) for name in counts[0]}
     return metrics | {
         "unscored": sum((~group.scored).sum() for group in groups),
         "tokens_per_problem": tokens / sum(group.correct.size for group in groups),

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from lit_reason.grading.prompt_format import PromptEncoder
-from lit_reason.records import Prompt, Rollout
+from lit_reason.records import Episode, Prompt, Rollout
 from lit_reason.sampling.sampler import TextRollout
 from lit_reason.step.prompting import ChatEncoder
-from lit_reason.tasks import Task
+from lit_reason.tasks import Completion, Task
 from lit_reason.tasks.packing import Piece
 from lit_reason.tasks.summaries import without_doubtful_answers
 from lit_reason.tasks.tool_calls import with_json_calls
@@ -40,6 +40,21 @@ class Reply:
             return [np.full(end - start, -1) for start, end in self.spans]
         return [self.rollout.tokens[start:end] for start, end in self.spans]
 
+    def completions(self, run: Completion, drafts: bool) -> list[Completion]:
+        """[N] for the task. `run` has the fields that are the run's, and `drafts` is as in `Collector.grade`."""
+        episode = self.rollout.episode
+        return [
+            replace(
+                run,
+                problem=problem.observing(episode.observation) if episode else problem,
+                text=piece.text,
+                answer=piece.answer or (piece.draft if drafts else None),
+                tokens=tokens,
+                episode=episode,
+            )
+            for problem, piece, tokens in zip(self.prompt.problems, self.pieces, self.piece_tokens, strict=True)
+        ]
+
     @property
     def texts(self) -> tuple[str, ...]:
         """[N] the text, cut where a segment starts. Text in no segment stays with the part before it."""
@@ -55,6 +70,8 @@ class ReplyReader:
     lenient: bool
 
     def read(self, rollout: Rollout, prompt: Prompt, prompt_tokens: np.ndarray, task: Task) -> Reply:
+        if rollout.episode:
+            return self._read_episode(rollout, rollout.episode, prompt, prompt_tokens, task)
         text = self.text_of(rollout)
         if isinstance(rollout, TextRollout):
             length, edge = rollout.length, self._estimated_edges(rollout, text)
@@ -81,10 +98,35 @@ class ReplyReader:
         ]
         return Reply(prompt, prompt_tokens, rollout, text, pieces, spans, length, stopped and in_format)
 
+    def _read_episode(
+        self, rollout: Rollout, episode: Episode, prompt: Prompt, prompt_tokens: np.ndarray, task: Task
+    ) -> Reply:
+        """The task reads the last turn. The reply's text is the whole episode, for people to read."""
+        said = [
+            turn.text or self.decode(rollout.tokens[start : end - bool(turn.results)])
+            for turn, (start, end) in zip(episode.turns, rollout.turn_spans, strict=True)
+        ]
+        if rollout.stopped and not isinstance(rollout, TextRollout):
+            said[-1] = self.decode(rollout.tokens[rollout.turn_spans[-1][0] : -1])
+        text = f"<observation>\n{episode.observation}\n</observation>\n" if episode.observation else ""
+        for turn, own in zip(episode.turns, said, strict=True):
+            text += own + "".join(f"\n<tool_response>\n{each['content']}\n</tool_response>\n" for each in turn.results)
+        [piece], in_format = task.read(
+            self.encoder.marks.standardised(said[-1] if said else ""),
+            1,
+            stopped=rollout.stopped,
+            in_think=self.encoder.starts_in_think(rollout.stopped),
+            lenient=self.lenient,
+            questions=[prompt.problems[0].question + episode.observation],
+        )
+        length = length_of(rollout)
+        pieces = [replace(piece, span=(0, len(text)))]
+        return Reply(prompt, prompt_tokens, rollout, text, pieces, [(0, length)], length, rollout.stopped and in_format)
+
     def text_of(self, rollout: Rollout) -> str:
         if isinstance(rollout, TextRollout):
             return self._without_stop(rollout)
-        return self._decode(rollout.tokens[: len(rollout.tokens) - rollout.stopped])
+        return self.decode(rollout.tokens[: len(rollout.tokens) - rollout.stopped])
 
     def tokens_of(self, rollout: Rollout) -> np.ndarray:
         """As they were sampled, or for a server's text as the tokenizer would choose them."""
@@ -95,15 +137,15 @@ class ReplyReader:
 
     def end_of_thinking(self, prompt_tokens: np.ndarray, text: str) -> str:
         """What closes the thinking of an unfinished reply; nothing if it is not thinking."""
-        opened = self._decode(prompt_tokens[-_OPENING_TOKENS:]) if self.encoder.in_think else ""
+        opened = self.decode(prompt_tokens[-_OPENING_TOKENS:]) if self.encoder.in_think else ""
         return self.encoder.marks.closing(opened + text)
 
-    def _decode(self, tokens: np.ndarray) -> str:
+    def decode(self, tokens: np.ndarray) -> str:
         return self.encoder.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False)
 
     def _without_stop(self, rollout: TextRollout) -> str:
         """Some servers spell it out."""
-        stops = (self._decode(np.array([token])) for token in self.stop_ids if rollout.stopped)
+        stops = (self.decode(np.array([token])) for token in self.stop_ids if rollout.stopped)
         return min((rollout.text.removesuffix(stop) for stop in stops), key=len, default=rollout.text)
 
     def _sampled_edges(self, tokens: np.ndarray, text: str) -> Callable[[int], int]:
@@ -115,7 +157,7 @@ class ReplyReader:
                 return 0
             # Not by length: the first byte of a character already decodes to a placeholder for it.
             before, counts = text[:character], range(len(tokens))
-            return bisect.bisect_left(counts, True, key=lambda count: self._decode(tokens[:count]).startswith(before))
+            return bisect.bisect_left(counts, True, key=lambda count: self.decode(tokens[:count]).startswith(before))
 
         return edge
 
@@ -125,11 +167,17 @@ class ReplyReader:
         if isinstance(self.encoder, ChatEncoder):
             return lambda character: rollout.hidden + round(shown * character / max(len(text), 1))
         tokens = self.encode(text)
-        lost = len(text) - len(again := self._decode(tokens))  # some tokenizers drop a leading space
+        lost = len(text) - len(again := self.decode(tokens))  # some tokenizers drop a leading space
         edge = self._sampled_edges(tokens, again)
         return lambda character: round(shown * edge(max(character - lost, 0)) / max(len(tokens), 1))
 
 
+def length_of(rollout: Rollout) -> int:
+    return rollout.length if isinstance(rollout, TextRollout) else len(rollout.tokens)
+
+
 def prompt_length(rollout: Rollout, prompt_tokens: np.ndarray) -> int:
     """A server's own count, where there is one."""
+    if rollout.episode:
+        return rollout.episode.prompt_length
     return rollout.prompt_length if isinstance(rollout, TextRollout) else len(prompt_tokens)

@@ -24,6 +24,8 @@ def longest_prompt(collector: Collector, data: ProblemDataModule) -> int | None:
         with_template = len(collector.encoder.encode(collector.chat(longest[:1])))
         return sum(size([problem]) for problem in longest) + with_template + _PACKING * count
 
+    if collector.has_episodes:  # nothing bounds what a tool says
+        return None
     sets = [(problems, data.problems_per_prompt) for problems in data.train_sets.values()]
     sets += [(problems, data.protocol.problems_per_prompt) for problems in data.eval_sets.values()]
     return max((bound(problems, count) for problems, count in sets if problems), default=None)

@@ -15,7 +15,10 @@ ADDED_FLAGS: dict[str, Any] = {
     "--optim.target_kl": None,
     "--plateau.patience": None,
     "--prompt.brief_text": "",
+    "--task.environment": None,
+    "--task.max_turns": None,
     "--task.model": None,
+    "--task.tools": None,
     "--test_size": None,
 }
 

@@ -160,6 +160,8 @@ def _uses(config: Mapping[str, Any], scores: bool) -> Iterator[_Name]:
         if _TASK_FLAGS.fullmatch(flag) and "." in text:
             if scores or not text.startswith(_UNUSED_FUNCTION):
                 yield _Name("task", text.removeprefix(_UNUSED_FUNCTION))
+        elif flag in ("task.tools", "task.environment"):  # they run even where nothing is scored
+            yield _Name(flag, text)
         elif _REACHING_FLAGS.fullmatch(flag):
             is_unused = flag.startswith("task") and not scores
             if not is_unused and (flag, text) != ("sampler.urls", _DEFAULT_SERVER):

@@ -63,6 +63,7 @@ class FunctionTask(Task):
     def check(self, problems: Sequence[Problem]) -> None:
         for function in self.functions:
             given = _arguments(function, [Completion(problem, "", None) for problem in problems[:1000]])
+            given |= {"environments": []} if self.tool_use and self.tool_use.environment else {}
             try:
                 inspect.signature(function).bind(**_accepted(function, given))
             except TypeError as error:
@@ -150,7 +151,8 @@ def _accepted(function: Function, arguments: dict[str, Any]) -> dict[str, Any]:
     """Copies, so that a function which changes its arguments does not change the data."""
     parameters = inspect.signature(function).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {name: copy.deepcopy(value) for name, value in arguments.items() if takes_any or name in parameters}
+    taken = {name: value for name, value in arguments.items() if takes_any or name in parameters}
+    return {name: value if name == "environments" else copy.deepcopy(value) for name, value in taken.items()}
 
 
 def import_named(name: str) -> Any:
@@ -177,9 +179,12 @@ def _as_verl_calls(completion: Completion) -> dict[str, Any]:
 def _as_trl_calls(completions: Sequence[Completion]) -> dict[str, Any]:
     rows, first = [each.problem.row for each in completions], completions[0]
     columns = {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
+    if first.environment is not None:
+        columns["environments"] = [each.environment for each in completions]
+    chats = [each.problem.messages if each.episode else list(each.problem.chat) for each in completions]
     return columns | {
-        "prompts": [list(each.problem.chat) or each.problem.question for each in completions],
-        "completions": [[_message(each)] if each.problem.chat else each.text for each in completions],
+        "prompts": [chat or each.problem.question for chat, each in zip(chats, completions, strict=True)],
+        "completions": list(map(_completion, completions)),
         "completion_ids": list(map(_ids, completions)),
         "trainer_state": SimpleNamespace(global_step=first.step, max_steps=first.max_steps, epoch=first.epoch),
         **dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None),
@@ -202,6 +207,12 @@ class _UnseenIds:
 
     def __getitem__(self, _: object) -> NoReturn:
         raise LookupError("it reads completion_ids, which a server's or a file's text lacks: use the built-in sampler")
+
+
+def _completion(completion: Completion) -> list[Message] | str:
+    if completion.episode:
+        return completion.episode.messages
+    return [_message(completion)] if completion.problem.chat else completion.text
 
 
 def _message(completion: Completion) -> Message:

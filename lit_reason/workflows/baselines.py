@@ -30,8 +30,9 @@ from lit_reason.runs.lineage import restored
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.sampling.openai_api import NO_SWITCH
 from lit_reason.sampling.sampler import Request
-from lit_reason.step.forcing import NEEDS_TOKENS, Forcing, opening_of
+from lit_reason.step.forcing import NEEDS_TOKENS, NOT_IN_EPISODES, Forcing, opening_of
 from lit_reason.storage.evaluation import Evaluation, read_evaluation
+from lit_reason.tasks.tool_use import NOT_PACKABLE
 from lit_reason.terminal import one_line, printable
 from lit_reason.workflows.folders import evaluations_folder
 from lit_reason.workflows.machine import Machine, checked_llm
@@ -116,6 +117,8 @@ class Study:
     def _obstacle(self, alternative: Alternative, check_packing: Callable[[int], None]) -> str | None:
         """Why the model, the server or the data cannot do it."""
         local, limit = self.llm.sampler.needs_tokenizer, self.llm.limits.tokens
+        if self.suite.collector(self.llm).has_episodes and (alternative.limit or alternative.problems_per_prompt):
+            return NOT_IN_EPISODES if alternative.limit else NOT_PACKABLE.rpartition(":")[0]
         if alternative.limit and not local:
             return f"{NEEDS_TOKENS}, so use --sampler.route=completions"
         if alternative.limit and alternative.limit > limit:

@@ -11,6 +11,7 @@ from lit_reason.compression.sets import count
 from lit_reason.config import Config
 from lit_reason.errors import require
 from lit_reason.ranks import Ranks
+from lit_reason.step.episodes.workers import keeping_tools
 from lit_reason.storage.run_folder import RunFolder
 from lit_reason.workflows.compressing import choosing, judging, measuring, models, training
 from lit_reason.workflows.compressing.job import CompressSettings, Job
@@ -30,7 +31,7 @@ def compress(config: Config, settings: CompressSettings, clock: Clock) -> Compre
         "leave --trainer.enable_checkpointing and --trainer.limit_val_batches out",
     )
     clock.limit = seconds_of(settings.time_limit)
-    with closing(config.task.grader), ExitStack() as locks:
+    with closing(config.task.grader), keeping_tools(), ExitStack() as locks:
         job = Job(config, settings, clock)
         job.open(locks)
         locks.enter_context(disk_errors(RunFolder(job.folder.path)))

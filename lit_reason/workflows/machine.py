@@ -19,6 +19,7 @@ from lit_reason.preparing import check_sampler, prepare
 from lit_reason.runs.changes import require_same_weights
 from lit_reason.runs.start import warn_of_another_split
 from lit_reason.sampling.sampler import Workload
+from lit_reason.step.episodes.workers import keeping_tools
 from lit_reason.strategies import ShardedStrategy, check_trainer, compute_type
 from lit_reason.tasks import Task
 from lit_reason.workflows.trainer_flags import settle_trainer_flags
@@ -101,7 +102,7 @@ class Machine:
         mesh = strategy.device_mesh["data_parallel"] if isinstance(strategy, ShardedStrategy) else None
         # The longest rollout is left open, so that a server which is started for one evaluation serves them all.
         llm.sampler.workload = Workload(folder=logs, ranks=llm.ranks)
-        with llm.sampler, closing(task.grader):
+        with llm.sampler, closing(task.grader), keeping_tools():
             loaded = llm.loaded(self.device, self.dtype, mesh)
             with listening(llm.ranks, self.trainer):
                 yield loaded

@@ -46,6 +46,7 @@ class ServeSettings:
 def serve(config: Config, settings: ServeSettings) -> None:
     assert config.output
     config = config.changed("data", predict=None)  # a prediction's config may name a file that is gone
+    config.task.tool_use = None  # a client runs its own tools
     llm, machine = checked_llm(config, "predict"), Machine.of(config, "predict")
     if not machine.is_first:
         return

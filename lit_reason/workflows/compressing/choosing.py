@@ -4,6 +4,7 @@ import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from lit_reason.analysis.episodes import stored_prices, why_costlier
 from lit_reason.analysis.holding import why_rejected
 from lit_reason.analysis.pairing import pair
 from lit_reason.analysis.scores import score
@@ -97,7 +98,9 @@ def _trial(job: Job, checkpoint: Path, strength: float) -> Trial:
     def measured() -> Trial:
         pairs = pair(score(read_evaluation(job.folder.base)), score(read_evaluation(folder)))
         ratio = float(pairs.tuned.tokens.sum() / pairs.base.tokens.sum())
-        return Trial(checkpoint, strength, folder, ratio, why_rejected(pairs, job.config.margin), disagreement(pairs))
+        prices = stored_prices(asdict(job.settings.baselines))
+        rejected = why_rejected(pairs, job.config.margin) or why_costlier(pairs, prices)
+        return Trial(checkpoint, strength, folder, ratio, rejected, disagreement(pairs))
 
     return Ranks.on_first(measured)
 

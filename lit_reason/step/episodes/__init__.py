@@ -1,0 +1,1 @@
+"""Episodes: the model calls tools, turn after turn, until it answers."""
