@@ -156,7 +156,7 @@ def test_a_checkpoint_its_export_and_the_api_agree_with_no_setting_repeated(tmp_
     assert rows == read_predictions(tmp_path / "b") and {row["answer"] for row in rows} & {"7", "8"}
     with Predictor(tmp_path / "export", device="cpu") as predictor:
         found = predictor.predict(row["question"] for row in rows)
-        texts = [predictor._solver.module.source.tokenizer.decode(each.prompt_tokens.tolist()) for each in prompts]
+        texts = [predictor._solver.llm.source.tokenizer.decode(each.prompt_tokens.tolist()) for each in prompts]
     assert [(each.answer, each.reasoning) for each in found] == [(row["answer"], row["reasoning"]) for row in rows]
     assert all("system\nGuess.<|end|>" in text for text in texts) and {request.limit for request in prompts} == {12}
     assert sum("Problem 2:" in text for text in texts) == 3 * 4

@@ -257,17 +257,17 @@ def test_a_checkpoint_under_another_template_is_named_as_such(capsys, caplog):
     assert "since the checkpoint: the tokenizer" in capsys.readouterr().err + caplog.text
 
 
-def test_a_new_export_of_an_old_run_keeps_its_split(capsys):
+def test_a_new_export_of_an_old_run_keeps_its_split():
     checkpoint = {key: value for key, value in last("run").items() if key not in ("holdout", "made_by", "task")}
     torch.save(checkpoint, "old.ckpt")
     lit_reason("export", "old.ckpt", output="exported")
     save_problems(Path("many.jsonl"), 40)
     flags = {"policy__name": "exported", "data__train": "many.jsonl", "budget__eval_tokens": 2}
-    lit_reason("validate", **flags)
-    assert "--data.holdout_by=position" in capsys.readouterr().err
-    lit_reason("validate", config="exported/lit_reason.yaml", output="again", **flags)
-    questions = [row.question for row in read_evaluation("again").sets["holdout"]]
-    assert questions == [f"What is {n} - {n} + 7?" for n in (24, 26, 2, 16)]
+    lit_reason("validate", output="by_name", **flags)
+    lit_reason("validate", config="exported/lit_reason.yaml", output="by_config", **flags)
+    for folder in ("by_name", "by_config"):
+        questions = [row.question for row in read_evaluation(folder).sets["holdout"]]
+        assert questions == [f"What is {n} - {n} + 7?" for n in (24, 26, 2, 16)]
 
 
 def test_a_config_that_is_rewritten_keeps_its_text():

@@ -173,7 +173,7 @@ def test_a_new_method_is_a_few_small_parts(sorter):
     assert logged["val/accuracy"][3] > logged["val/accuracy"][0]
     trainer.save_checkpoint("mine.ckpt")
     loaded = ReasoningModule.load_from_checkpoint("mine.ckpt")
-    assert (loaded.reward.terms, type(loaded.advantage)) == ([NoMusing(0.5)], OnlyRight)
+    assert (loaded.config.reward.terms, type(loaded.config.advantage)) == ([NoMusing(0.5)], OnlyRight)
 
 
 class Mail(ProblemDataModule):
@@ -202,7 +202,8 @@ def test_a_checkpoint_describes_its_training_whatever_was_subclassed_or_validate
     trainer.save_checkpoint("mine.ckpt")
     stored, loaded = read_checkpoint(Path("mine.ckpt")), ReasoningModule.load_from_checkpoint("mine.ckpt")
     assert (stored["task"]["name"], stored["place"]) == ("exact", 2)
-    assert (loaded.task.name, loaded.budget.tokens, loaded.reward.wrong, loaded.reward.bonus) == ("math", 8, -1, 0.5)
+    config = loaded.config
+    assert (config.task.name, config.budget.tokens, config.reward.wrong, config.reward.bonus) == ("math", 8, -1, 0.5)
     trainer_for(1).fit(loaded, Mail())
     trainer_for().validate(loaded, Mail())
     assert read_evaluation(loaded.run.path).settings.checkpoint is None
