@@ -146,9 +146,10 @@ class Rollout:
 
     tokens: ndarray  # [L] exactly as sampled, with the stop token if there was one
     logprobs: ndarray  # [L] after temperature and before top-p; NaN from vLLM when top-p is below 1, as in evaluation
-    stopped: bool  # False when the budget cut it
-    version: int | None = None  # under --rollout.lag: the steps that its weights had learned
+    stopped: bool  # False when the budget cut it, or it was ended in a loop
+    version: float | None = None  # under --rollout.lag: the steps that its weights had learned, as a mean over tokens
     episode: Episode | None = None
+    unsampled: int = 0  # what was left of its limit when it was ended in a loop. These tokens count as spent
 
     @property
     def turn_spans(self) -> list[tuple[int, int]]:
@@ -160,6 +161,13 @@ class Rollout:
         """With only the tokens where `keep`, an [L] bool, is true."""
         episode = self.episode and self.episode.keeping(keep.tolist())
         return replace(self, tokens=self.tokens[keep], logprobs=self.logprobs[keep], episode=episode)
+
+    def within(self, limit: int) -> Self:
+        """As it would have been under this limit. One that was cut sooner stays as it is."""
+        tokens = self.tokens[:limit]
+        stopped = self.stopped and len(self.tokens) <= limit
+        unsampled = limit - len(tokens) if self.unsampled else 0
+        return replace(self, tokens=tokens, logprobs=self.logprobs[:limit], stopped=stopped, unsampled=unsampled)
 
 
 @dataclass(frozen=True)
@@ -174,7 +182,7 @@ class Group:
     correct: ndarray  # [G, N] bool
     reached: ndarray  # [G, N] bool: the rollout has a segment for the problem
     spans: ndarray  # [G, N, 2] each segment's range of tokens, empty when not reached
-    lengths: ndarray  # [G] tokens
+    lengths: ndarray  # [G] tokens, with those that a loop left unsampled
     well_formed: ndarray  # [G] bool: labelled answers in order, and then the stop
     scores: ndarray = None  # type: ignore[assignment]  # [G, N] NaN where the task gave none; by default `correct`
 

@@ -72,7 +72,7 @@ def measure(llm: LLM, suite: Suite, replay: Replay) -> Lengths:
         with progress.bar:
             for index, replies in suite.collector(llm).replies(prompts, protocol.samples, *how, tick, replay.record):
                 for rollout in (reply.rollout for reply in replies):
-                    needs_room = not rollout.stopped and not is_looping(rollout.tokens)
+                    needs_room = not (rollout.stopped or rollout.unsampled or is_looping(rollout.tokens))
                     needs_room &= not rollout.episode or len(rollout.tokens) >= llm.limits.tokens  # not its turns
                     found[index].append((len(rollout.tokens) if rollout.stopped else 0, needs_room))
                 progress.advance(f"up to {llm.limits.tokens:,} tokens")

@@ -34,6 +34,11 @@ class _Stored:
     seconds: float  # its share of the time that sampling took
     thought: bool  # a server's reply shows that the model reasoned
     episode: dict[str, Any] | None = None
+    unsampled: int = 0
+
+    def rollout(self) -> Rollout:
+        logprobs = np.full(len(self.tokens), np.nan, np.float32)
+        return Rollout(np.array(self.tokens, np.int32), logprobs, self.stopped, unsampled=self.unsampled)
 
 
 @dataclass
@@ -77,7 +82,7 @@ class Replay:
     def _replayed(
         self, requests: Iterable[Request], sample: Callable[[list[Request]], Iterator[tuple[int, list[Rollout]]]]
     ) -> Iterator[tuple[int, list[Rollout]]]:
-        stored = {each.key: each.episode or (np.array(each.tokens, np.int32), each.stopped) for each in self._read()}
+        stored = {each.key: each.episode or each.rollout() for each in self._read()}
         missing: list[tuple[int, Request, list[Rollout | None]]] = []
         for index, request in enumerate(requests):
             found = [_cut(stored.get(self._key(request, seed)), request.limit) for seed in request.seeds]
@@ -123,7 +128,8 @@ class Replay:
             thought = has_thought(replace(rollout, text=self.reader.encoder.marks.standardised(rollout.text)), True)
             tokens += sorted(self.reader.stop_ids)[: rollout.stopped and not request.chat]
         episode = stored_episode(rollout, request.limit) if rollout.episode else None
-        return _Stored(FORMAT_VERSION, self._key(request, seed), tokens, rollout.stopped, seconds, thought, episode)
+        key = self._key(request, seed)
+        return _Stored(FORMAT_VERSION, key, tokens, rollout.stopped, seconds, thought, episode, rollout.unsampled)
 
     def _key(self, request: Request, seed: int) -> str:
         asked = f"{self.made_by} {seed} {request.chat}".encode(errors="replace") + request.prompt_tokens.tobytes()
@@ -137,12 +143,10 @@ class Replay:
                 yield from (each for _, each in records if each.version == FORMAT_VERSION)
 
 
-def _cut(stored: tuple[np.ndarray, bool] | dict[str, Any] | None, limit: int) -> Rollout | None:
-    """None if it is not stored as tokens, or was itself cut before this limit."""
+def _cut(stored: Rollout | dict[str, Any] | None, limit: int) -> Rollout | None:
+    """None if it is not stored as tokens, or was itself cut by a lower limit."""
     if isinstance(stored, dict):
         return replayed_episode(stored, limit)
-    tokens, stopped = stored or (np.empty(0), False)
-    if not len(tokens) or (not stopped and len(tokens) < limit):
+    if not stored or not len(stored.tokens):
         return None
-    kept = tokens[:limit]
-    return Rollout(kept, np.full(len(kept), np.nan, np.float32), stopped and len(tokens) <= limit)
+    return stored.within(limit) if stored.stopped or stored.unsampled or len(stored.tokens) >= limit else None

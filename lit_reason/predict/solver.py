@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lit_reason.llm import LLM
 from lit_reason.predict.attempts import share_out
@@ -87,7 +87,7 @@ class Solver:
         A prompt that does not fit costs nothing, so it leaves no trace, and a resumed run offers it again.
         """
         llm, protocol = self.llm, self.protocol
-        sampling = llm.sampling(protocol)
+        sampling = replace(llm.sampling(protocol), ends_loops=False)  # a reply may yet leave its loop and answer
         packed = questions.prompts(protocol.problems_per_prompt)
         untried = (rows for rows in packed if not any(map(journal.was_tried, rows)))
         unsettled = ([row] for row in questions.rows() if not journal.settled[row])  # read after the first round

@@ -122,7 +122,7 @@ class Engine:
                 self.prefill(prefill)
             tokens, logprobs = (part.tolist() for part in self.decode_burst(scheduler.running))
         for row, sequence in enumerate(scheduler.running):
-            sequence.extend(tokens[row], logprobs[row], self.sampling.stop_ids)
+            sequence.extend(tokens[row], logprobs[row], self.sampling)
         retired = scheduler.retire()
         self.finished += len(retired)
         ended = sorted({each.index for each in retired if not any(s.remaining for s in self.groups[each.index])})

@@ -67,7 +67,7 @@ class Fallback:
             uniforms = torch.tensor([sequence.rng.random() for sequence in batch], dtype=torch.float64, device=device)
             tokens, logprobs = draw(logits, uniforms, sampling.temperature, sampling.top_p)
             for sequence, token, logprob in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
-                sequence.extend([token], [logprob], sampling.stop_ids)
+                sequence.extend([token], [logprob], sampling)
             tick()
             return logits.fill_(-torch.inf).scatter_(1, tokens[:, None], 0.0)
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from lit_reason.errors import require
 from lit_reason.records import Rollout
-from lit_reason.sampling.sampler import Request
+from lit_reason.sampling.loops import ends_in_loop
+from lit_reason.sampling.sampler import Request, Sampling
 
 
 @dataclass(eq=False)
@@ -24,6 +25,7 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     stopped: bool = False
+    looped: bool = False
     block_table: list[int] = field(default_factory=list)
 
     @classmethod
@@ -36,7 +38,7 @@ class Sequence:
 
     @property
     def remaining(self) -> int:
-        return 0 if self.stopped else self.request.limit - len(self.tokens)
+        return 0 if self.stopped or self.looped else self.request.limit - len(self.tokens)
 
     @property
     def last_token(self) -> int:
@@ -45,8 +47,18 @@ class Sequence:
     def all_tokens(self) -> list[int]:
         return self.request.prompt_tokens.tolist() + self.tokens
 
-    def extend(self, tokens: list[int], logprobs: list[float], stop_ids: frozenset[int]) -> None:
-        """What comes after the first stop token, or after the limit, is thrown away."""
+    def resume(self, begun: Rollout) -> None:
+        """Go on from what the same seed gave earlier, perhaps under another limit."""
+        begun = begun.within(self.request.limit)
+        self.tokens = begun.tokens.tolist()
+        self.logprobs = begun.logprobs.tolist()
+        self.stopped = begun.stopped
+        self.looped = begun.unsampled > 0
+        self.rng.random(len(self.tokens))
+
+    def extend(self, tokens: list[int], logprobs: list[float], sampling: Sampling) -> None:
+        """What comes after the first stop token, the end of a loop or the limit is thrown away."""
+        prompt_length = len(self.request.prompt_tokens)
         for token, logprob in zip(tokens[: self.remaining], logprobs, strict=False):
             require(  # a draw from such logits gives the first token, which would pass for a wrong answer
                 math.isfinite(logprob),
@@ -54,12 +66,15 @@ class Sequence:
             )
             self.tokens.append(token)
             self.logprobs.append(logprob)
-            if token in stop_ids:
-                self.stopped = True
+            self.stopped = token in sampling.stop_ids
+            self.looped = sampling.ends_loops and ends_in_loop(self.tokens, prompt_length)
+            if self.stopped or self.looped:
                 break
 
     def rollout(self) -> Rollout:
-        return Rollout(np.array(self.tokens, np.int32), np.array(self.logprobs, np.float32), self.stopped)
+        tokens, logprobs = np.array(self.tokens, np.int32), np.array(self.logprobs, np.float32)
+        unsampled = self.request.limit - len(tokens) if self.looped else 0
+        return Rollout(tokens, logprobs, self.stopped, unsampled=unsampled)
 
 
 class Prefill(NamedTuple):
@@ -73,15 +88,23 @@ class Prefill(NamedTuple):
 class BlockManager:
     """Hands out blocks, and lets sequences whose prompts start alike share them.
 
-    A block of a prompt is known by the hash of all the tokens up to its end, until it is put to another use.
+    A block of a prompt is known by the hash of all the tokens up to its end, until it is put to another use. So is a
+    block of an episode's reply, and an episode's blocks are kept for its next turn while there are others to take.
     """
 
     def __init__(self, blocks: int, block_size: int) -> None:
         self.block_size = block_size
         self.ref_counts = Counter[int]()
         self.free = dict.fromkeys(range(blocks, 0, -1))  # a stack, so that a CPU touches no more memory than it needs
+        self.kept: dict[int, None] = {}  # unused too, the oldest first
+        self._blocks = blocks
+        self._most_in_use = 0
         self._hash_to_block: dict[bytes, int] = {}
         self._block_to_hash: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + len(self.kept)
 
     def allocate(self, sequence: Sequence, steps: int, spare: int) -> Prefill | None:
         """Give a waiting sequence its blocks, with room for `steps` more tokens, if `spare` are then still free."""
@@ -89,34 +112,51 @@ class BlockManager:
         hashes = self._hashes(prompt)
         known = [self._hash_to_block[each] for each in itertools.takewhile(self._hash_to_block.__contains__, hashes)]
         shared = known[: len(prompt) // self.block_size]  # the full ones
-        in_use = sum(block not in self.free for block in shared)
-        if self._needed(sequence, steps) - in_use + spare > len(self.free):
+        in_use = sum(self.ref_counts[block] > 0 for block in shared)
+        if self._needed(sequence, steps) - in_use + spare > self.available:
             return None
         for block in shared:
             self.free.pop(block, None)
+            self.kept.pop(block, None)
         self.ref_counts.update(shared)
         table = sequence.block_table = shared.copy()
         self.grow(sequence, steps)
-        for each, block in zip(hashes, table, strict=False):
-            self._hash_to_block[each], self._block_to_hash[block] = block, each
+        self._register(hashes, table)
         copy = (known[-1], table[len(shared)]) if len(known) > len(shared) else None
         return Prefill(sequence, min(len(known) * self.block_size, len(prompt)), copy)
 
     def grow(self, sequence: Sequence, steps: int) -> bool:
         """Make room for `steps` more tokens. False if there is none."""
         missing = self._needed(sequence, steps) - len(sequence.block_table)
-        if missing > len(self.free):
+        if missing > self.available:
             return False
         sequence.block_table += [self._take_free_block() for _ in range(missing)]
         return True
 
     def deallocate(self, sequence: Sequence) -> None:
         self.ref_counts.subtract(sequence.block_table)
-        self.free.update((block, None) for block in sequence.block_table if not self.ref_counts[block])
+        unused = [block for block in sequence.block_table if not self.ref_counts[block]]
+        if sequence.request.episode is None:
+            self.free.update(dict.fromkeys(unused))
+        else:
+            cached = np.array(sequence.all_tokens()[:-1])
+            self._register(self._hashes(cached)[: len(cached) // self.block_size], sequence.block_table)
+            self.kept.update(dict.fromkeys(reversed(unused)))  # a block is of no use without those before it
         sequence.block_table = []
 
+    def _register(self, hashes: list[bytes], block_table: list[int]) -> None:
+        for each, block in zip(hashes, block_table, strict=False):
+            self._hash_to_block[each] = block
+            self._block_to_hash[block] = each
+
     def _take_free_block(self) -> int:
-        block, _ = self.free.popitem()
+        self._most_in_use = max(self._most_in_use, self._blocks - self.available)
+        # No episode says when it has ended. Without a bound, old ones would come to fill a CPU's memory.
+        if self.free and len(self.kept) <= 2 * self._most_in_use:
+            block, _ = self.free.popitem()
+        else:
+            block = next(iter(self.kept))
+            del self.kept[block]
         stale = self._block_to_hash.pop(block, b"")
         if self._hash_to_block.get(stale) == block:  # else a newer copy has taken the hash over
             del self._hash_to_block[stale]

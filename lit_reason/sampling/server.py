@@ -14,6 +14,7 @@ from lit_reason.errors import require
 from lit_reason.model.policy import Policy
 from lit_reason.records import Rollout
 from lit_reason.sampling.jobs import Jobs
+from lit_reason.sampling.loops import until_loop
 from lit_reason.sampling.openai_api import (
     NO_SWITCH,
     NO_TOOLS,
@@ -171,7 +172,8 @@ class _Order:
         sent = self._body(request)
         try:
             rollout = await self._ask(request, self._read)
-            return None if self._from_ollama and await self._was_shifted(rollout) else rollout
+            shifted = self._from_ollama and await self._was_shifted(rollout)
+            return None if shifted else until_loop(rollout, request, self.sampling)
         except Refusal as refusal:
             failed = isinstance(refusal, Unanswered) and bool(refusal.statuses & _FAILED_PROMPT)
             not_text = NOT_TEXT in refusal.said

@@ -25,6 +25,7 @@ from lit_reason.model.saving import on_host
 from lit_reason.model.shards import whole
 from lit_reason.records import Rollout
 from lit_reason.sampling.jobs import Jobs
+from lit_reason.sampling.loops import until_loop
 from lit_reason.sampling.openai_api import PLAIN_SOFTMAX
 from lit_reason.sampling.sampler import Request, Sampler, Sampling
 from lit_reason.sampling.vllm_control import Control, Settings, holds
@@ -306,9 +307,12 @@ def _completion(request: Request, seed: int, sampling: Sampling, version: Versio
         "return_tokens_as_token_ids": True,
         "return_weight_versions": True,
     }
-    return Call(
-        "completions", body, functools.partial(_read_rollout, body, version), none_on=(404,), affinity=request.episode
-    )
+
+    def read(reply: Any) -> Rollout | None:
+        rollout = _read_rollout(body, version, reply)
+        return rollout and until_loop(rollout, request, sampling)
+
+    return Call("completions", body, read, none_on=(404,), affinity=request.episode)
 
 
 def _read_rollout(sent: dict[str, Any], version: Version, reply: Any) -> Rollout | None:

@@ -89,7 +89,8 @@ class Gateway:
             message = f"this gateway cannot take {one_line(', '.join(wanted), 200)}: leave it out, or put the gateway"
             raise Rejected(400, "unsupported_parameter", f"{message} in front of a server with --config server")
         temperature = protocol.temperature if request.temperature is None else request.temperature
-        sampling = Sampling(temperature, request.top_p or protocol.top_p, self._solver.llm.source.stop_ids)
+        stop_ids = self._solver.llm.source.stop_ids
+        sampling = Sampling(temperature, request.top_p or protocol.top_p, stop_ids, ends_loops=False)
         forwarded = json.loads(body) if self.backend.server and not is_question else None
         problem = Problem("", "") if forwarded else problem_of(request)
         if not (forwarded or is_question):

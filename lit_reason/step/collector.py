@@ -313,8 +313,8 @@ def _if_begun(group: Group) -> Group | None:
 
 def _cut_off(rollout: Rollout, end: int) -> Rollout:
     """Nothing tells what an environment would have said of a part of an episode, so that fails."""
-    rollout = replace(rollout.keeping(np.arange(len(rollout.tokens)) < end), stopped=False)
-    return replace(rollout, episode=rollout.episode and replace(rollout.episode, grade=(0.0, False)))
+    episode = rollout.keeping(np.arange(len(rollout.tokens)) < end).episode
+    return replace(rollout.within(end), episode=episode and replace(episode, grade=(0.0, False)))
 
 
 def _with_members(group: Group, members: np.ndarray, new: Group) -> Group:

@@ -96,7 +96,8 @@ class ReplyReader:
             (edge(span[0]), length if span[1] == len(text) else edge(span[1])) if (span := piece.span) else (0, 0)
             for piece in pieces
         ]
-        return Reply(prompt, prompt_tokens, rollout, text, pieces, spans, length, stopped and in_format)
+        spent = length + rollout.unsampled
+        return Reply(prompt, prompt_tokens, rollout, text, pieces, spans, spent, stopped and in_format)
 
     def _read_episode(
         self, rollout: Rollout, episode: Episode, prompt: Prompt, prompt_tokens: np.ndarray, task: Task
@@ -121,7 +122,8 @@ class ReplyReader:
         )
         length = length_of(rollout)
         pieces = [replace(piece, span=(0, len(text)))]
-        return Reply(prompt, prompt_tokens, rollout, text, pieces, [(0, length)], length, rollout.stopped and in_format)
+        spent = length + rollout.unsampled
+        return Reply(prompt, prompt_tokens, rollout, text, pieces, [(0, length)], spent, rollout.stopped and in_format)
 
     def text_of(self, rollout: Rollout) -> str:
         if isinstance(rollout, TextRollout):

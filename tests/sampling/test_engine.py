@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -34,7 +35,7 @@ def scheduler_of(blocks, block_size, asked, max_rollouts=512):
 def advance(scheduler, steps):
     prefills = scheduler.schedule(steps)
     for sequence in scheduler.running:
-        sequence.extend([0] * steps, [0.0] * steps, frozenset())
+        sequence.extend([0] * steps, [0.0] * steps, Sampling(1.0, 1.0, frozenset(), ends_loops=False))
     return prefills
 
 
@@ -97,6 +98,41 @@ def test_a_request_that_arrives_while_others_run_gets_the_tokens_it_would_get_al
         ended += engine.step()
     alone = [next(engine_for(policy, 100).run([request], lambda _: None))[1] for request in asked]
     assert tokens_of(group for _, group in sorted(ended)) == tokens_of(alone) and engine.step() == []
+
+
+def turn(scheduler, prompt, episode, tokens=9):
+    """Runs one request to its limit, and gives the tokens that were found in the cache."""
+    scheduler.waiting.extend(Sequence.group(Request(np.array(prompt), (0,), tokens, episode=episode), 0))
+    [prefill] = advance(scheduler, tokens)
+    scheduler.retire()
+    return prefill.cached
+
+
+def test_an_episodes_blocks_outlast_other_requests_and_old_episodes_give_theirs_up():
+    scheduler = scheduler_of(100, 4, [])
+    turn(scheduler, [1] * 5, episode=0)
+    turn(scheduler, [2] * 5, episode=None)
+    assert turn(scheduler, [1] * 5 + [0] * 9 + [7] * 3, episode=0) == 12  # the full blocks among 5 + 8 tokens
+    for episode in range(3, 60):
+        turn(scheduler, [episode] * 5, episode)
+    assert scheduler.blocks.available == 100 and len(scheduler.blocks.kept) < 20
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize(("blocks", "burst"), [(100, 1), (100, 3), (16, 1)])
+def test_a_later_turn_gets_the_same_tokens_from_the_blocks_of_the_one_before(tiny_llama, blocks, burst):
+    policy = load_policy(tiny_llama, device=DEVICE)
+    engine = engine_for(policy, blocks)
+    engine.burst = burst
+    asked = [replace(request, episode=number) for number, request in enumerate(requests(3, 1, limit=12))]
+    for _ in range(2):
+        ended = sorted(engine.run(asked, lambda _: None))
+        alone = [next(engine_for(policy, 100).run([request], lambda _: None))[1] for request in asked]
+        assert tokens_of(group for _, group in ended) == tokens_of(alone)
+        asked = [
+            replace(request, prompt_tokens=np.concatenate([request.prompt_tokens, rollout.tokens, [30, 31]]))
+            for request, (_, [rollout]) in zip(asked, ended, strict=True)
+        ]
 
 
 class Unplanned(PagedAttention):

@@ -185,7 +185,8 @@ def _joined(rollouts: list[Rollout], episode: Episode) -> Rollout:
     stopped = last.stopped and not episode.turns[-1].results
     if isinstance(last, TextRollout):
         length = sum(turn.length for turn in episode.turns)
-        return TextRollout(stopped, text=last.text, length=length, prompt_length=episode.prompt_length, episode=episode)
+        whole = TextRollout(stopped, text=last.text, length=length, prompt_length=episode.prompt_length)
+        return replace(whole, episode=episode, unsampled=last.unsampled)
     tokens = np.concatenate([each.tokens for each in rollouts])
     logprobs = np.concatenate([each.logprobs for each in rollouts])
     return replace(last, tokens=tokens, logprobs=logprobs, stopped=stopped, episode=episode)

@@ -14,7 +14,8 @@ def stored_episode(rollout: Rollout, limit: int) -> dict[str, Any]:
     assert rollout.episode
     turns = [asdict(turn) | {"given": turn.given.tolist()} for turn in rollout.episode.turns]
     episode = {"turns": turns, "observation": rollout.episode.observation, "grade": rollout.episode.grade}
-    return {"limit": limit, "tokens": rollout.tokens.tolist(), "stopped": rollout.stopped, **episode}
+    ending = {"stopped": rollout.stopped, "unsampled": rollout.unsampled}
+    return {"limit": limit, "tokens": rollout.tokens.tolist(), **ending, **episode}
 
 
 def replayed_episode(stored: dict[str, Any] | None, limit: int) -> Rollout | None:
@@ -26,12 +27,11 @@ def replayed_episode(stored: dict[str, Any] | None, limit: int) -> Rollout | Non
         for turn in stored["turns"]
     )
     length = sum(turn.length for turn in turns)
-    if limit != stored["limit"] and length >= min(limit, stored["limit"]):
+    if limit != stored["limit"] and length + stored["unsampled"] >= min(limit, stored["limit"]):
         return None
     episode = Episode(turns, stored["observation"], stored["grade"] and tuple(stored["grade"]))
+    shared = {"stopped": stored["stopped"], "unsampled": stored["unsampled"], "episode": episode}
     if length and not stored["tokens"]:
-        return TextRollout(
-            stored["stopped"], text=turns[-1].text, length=length, prompt_length=episode.prompt_length, episode=episode
-        )
+        return TextRollout(text=turns[-1].text, length=length, prompt_length=episode.prompt_length, **shared)
     tokens = np.array(stored["tokens"], np.int32)
-    return Rollout(tokens, np.full(len(tokens), np.nan, np.float32), stored["stopped"], episode=episode)
+    return Rollout(tokens, np.full(len(tokens), np.nan, np.float32), **shared)
