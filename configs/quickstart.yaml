@@ -1,4 +1,4 @@
-# A 135M model on plain word problems, with no instruction and no example: minutes on two CPU cores.
+# A 135M model on plain word problems, with no instruction and no example: minutes on two CPU cores. It takes a GPU if there is one.
 extends: [recommended, cpu]
 policy:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -9,5 +9,7 @@ margin: 0.15 # a narrower one needs more problems than two cores can judge in mi
 budget:
   eval_tokens: 256
 trainer:
+  accelerator: auto
+  devices: 1
   max_steps: 12
   val_check_interval: 6

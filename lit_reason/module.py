@@ -34,6 +34,7 @@ from lit_reason.records import StepPrompts, StepReport
 from lit_reason.runs.lineage import Lineage
 from lit_reason.settings import PolicySettings
 from lit_reason.step.episodes.workers import close_tools
+from lit_reason.step.head_start import lag_for
 from lit_reason.step.lag import Lag
 from lit_reason.step.learner import Learner
 from lit_reason.step.optimizer import Updater, build_optimizer, check_optimizers, peak_rate, restore, to_store
@@ -249,7 +250,7 @@ class ReasoningModule(LightningModule):
         if not self.global_step:
             self.config.data.origin = 0, 0
         if self.config.rollout.lag:
-            self._lag = Lag(self.llm.collector(self.task, self.config.data.tasks), self._llm.serving)
+            self._lag = lag_for(self.llm.collector(self.task, self.config.data.tasks), self._llm.serving)
 
     def _release(self, error: BaseException | None = None) -> None:
         """End a server that was started for this run, or put back one that was not."""

@@ -41,6 +41,8 @@ class PolicySettings:
         lora_targets: The layers that get an adapter; null is every linear layer but the head.
         nf4: Keep the frozen weights in 4 bits (QLoRA).
         activation_checkpointing: Recompute each layer in the backward pass, to save memory.
+        compile: Put the layers of the learning pass through torch.compile; null is true on a GPU. It does not apply
+            to 4-bit weights, a mixture of experts or fused layers.
     """
 
     name: str | None = None
@@ -49,6 +51,7 @@ class PolicySettings:
     lora_targets: list[str] | None = None
     nf4: bool = False
     activation_checkpointing: bool = True
+    compile: bool | None = None
 
     def __post_init__(self) -> None:
         _require_finite("policy", self)
@@ -68,7 +71,8 @@ class RolloutSettings:
         top_p: Sample from the likeliest tokens that hold this share of the probability.
         dynamic_sampling: Replace groups in which no problem has both right and wrong answers.
         max_rounds: The most rounds of prompts that dynamic sampling draws in a step.
-        lag: How many steps old a rollout's weights may be. With 1, vLLM samples the next step while this one learns.
+        lag: How many steps old a rollout's weights may be. With 1, the built-in sampler starts on the next step while
+            this one's longest rollouts end, and vLLM samples the next step while this one learns.
     """
 
     group_size: int = 8

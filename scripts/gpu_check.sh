@@ -80,7 +80,7 @@ correctness() {
     check rate 220
     check parity 350
     OMP_NUM_THREADS=2 part tests 570 -m pytest -qq -p xdist.plugin -n 8 ${toy:+--collect-only} \
-        tests/kernels/test_paged.py tests/model/test_{attention,logprobs,lora}.py \
+        tests/kernels/test_paged.py tests/model/test_{attention,compiled,logprobs,lora}.py \
         tests/sampling/test_{builtin,drawing,engine,served_families}.py
 }
 

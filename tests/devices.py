@@ -6,4 +6,5 @@ import torch
 
 DEVICE = os.environ.get("LIT_REASON_TEST_DEVICE", "cpu")
 DTYPE = torch.float32 if DEVICE == "cpu" else torch.bfloat16
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.25}  # of one token's log-prob, on tiny models with large weights
+# Of one token's log-prob, on tiny models with large weights.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.03, torch.bfloat16: 0.25}

@@ -47,6 +47,11 @@ def backends(device: torch.device, dtype: torch.dtype, experts: bool) -> list[Ba
     return [TRITON_GRAPHS, TRITON, REFERENCE]
 
 
+def lacks_bf16(device: torch.device) -> bool:
+    """A GPU from before Ampere, such as a T4."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8 and not torch.version.hip
+
+
 def release_memory(device: torch.device) -> None:
     """Give back what torch has cached and does not use."""
     if device.type == "cuda":

@@ -10,13 +10,25 @@ _ONE = 2.0**44  # masses are added as integers, whose sum is the same in any ord
 
 def nucleus_floor(masses: Tensor, wanted: Tensor) -> Tensor:
     """[rows, 1] the least mass among the likeliest words that make up `wanted`. Masses are float32, from 0 to 1."""
-    if not masses.is_cpu or torch.compiler.is_compiling():  # looking at the data would stall an accelerator
+    if torch.compiler.is_compiling():
+        return search(masses, wanted)
+    if not masses.is_cpu:  # looking at the data would stall an accelerator
         return torch.cat([radix_select(*part) for part in zip(masses.split(_ROWS), wanted.split(_ROWS), strict=True)])
     head = masses.topk(min(_HEAD, masses.shape[1]), 1).values
     floor = head.gather(1, (head.cumsum(1) < wanted).sum(1, keepdim=True).clamp(max=head.shape[1] - 1))
     if (flat := head.sum(1) < wanted[:, 0]).any():
         floor[flat] = radix_select(masses[flat], wanted[flat])
     return floor
+
+
+def search(masses: Tensor, wanted: Tensor) -> Tensor:
+    """The floor's 30 bits, three at a time. Compiled, a round's sums are one pass, which stores and sorts nothing."""
+    bits = masses.view(torch.int32)
+    floor = torch.zeros_like(wanted, dtype=torch.int32)
+    for shift in range(27, -1, -3):
+        sums = (masses.where(bits >= floor + (digit << shift), 0).sum(1, keepdim=True) for digit in range(1, 8))
+        floor = floor + (1 << shift) * sum((at_least >= wanted).int() for at_least in sums)
+    return floor.view(torch.float32)
 
 
 def radix_select(masses: Tensor, wanted: Tensor) -> Tensor:

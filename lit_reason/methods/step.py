@@ -16,7 +16,7 @@ from lit_reason.rl.filters import GroupFilter
 from lit_reason.rl.losses import Loss
 from lit_reason.rl.revisers import Reviser
 from lit_reason.rl.rewards import Reward
-from lit_reason.sampling.sampler import Sampling
+from lit_reason.sampling.sampler import Request, Sampling
 from lit_reason.settings import OptimSettings, RolloutSettings
 from lit_reason.step.collector import Collector
 from lit_reason.step.lag import Lag
@@ -62,7 +62,7 @@ class Step:
 
     def serving(self) -> AbstractContextManager[Any]:
         """`sample` is called inside this block, and the policy's own passes outside it."""
-        return self.lag.serving(self.llm.step) if self.lag else self.llm.serving()
+        return self.lag.serving(self.llm.step, self._upcoming) if self.lag else self.llm.serving()
 
     def sample(self, prompts: Sequence[Prompt]) -> list[Group]:
         """The policy's graded rollouts under the budget. A prompt that leaves no room for the budget is skipped."""
@@ -93,8 +93,15 @@ class Step:
 
     def sample_ahead(self, drawn: int) -> None:
         """Under lag, start on the next step's prompts. This step drew `drawn`, and the next gets as many."""
-        if not self.lag or self.llm.step + 1 == self.steps:
-            return
-        rounds = [self.data.prompts(self.llm.step + 1, stream=n) for n in range(drawn // self.data.prompts_per_step)]
-        size, limit_for = self.settings.rollout.group_size, self.settings.budget.training_limit
-        self.lag.sample_ahead(self.llm.policy, self.llm.step, rounds, size, limit_for, self.sampling)
+        if self.lag and self.llm.step + 1 != self.steps:
+            requests = self._upcoming(drawn // self.data.prompts_per_step)
+            self.lag.sample_ahead(self.llm.policy, self.llm.step, requests, self.sampling)
+
+    def _upcoming(self, rounds: int) -> list[Request]:
+        """This rank's requests in the next step's first rounds of prompts."""
+        step = self.llm.step + 1
+        if step == self.steps:
+            return []
+        own = [prompt for n in range(rounds) for prompt in self.llm.ranks.share(self.data.prompts(step, stream=n))]
+        requests = self.collector.requests(own, self.settings.rollout.group_size, self.settings.budget.training_limit)
+        return [request for request in requests if request.limit]

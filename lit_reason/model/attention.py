@@ -69,8 +69,18 @@ def register_attention() -> str:
     return "lit_reason"
 
 
-def _dispatch(
+def _dispatch(*args: Any, compiled: bool = False, **kind: Any) -> tuple[Tensor, None]:
+    """A compiled layer pauses here. Else each layer's index, and each way to pack a row, would be compiled apart."""
+    return (_attend_uncompiled if compiled else _attend)(*args, **kind)
+
+
+def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float, attend: Attend, **kind: Any
 ) -> tuple[Tensor, None]:
     causal = Causal(kind.get("sliding_window"), kind.get("softcap"), kind.get("s_aux"))
     return attend(module.layer_idx, query, key, value, scaling, causal).transpose(1, 2), None
+
+
+@torch.compiler.disable
+def _attend_uncompiled(*args: Any, **kind: Any) -> tuple[Tensor, None]:
+    return _attend(*args, **kind)[0].contiguous(), None  # one layout, however the row is packed

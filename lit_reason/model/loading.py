@@ -91,6 +91,15 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
+def has_experts(model: nn.Module) -> bool:
+    return any(name.endswith(".experts") for name, _ in model.named_modules())
+
+
+def is_traceable(model: nn.Module) -> bool:
+    """torch.compile cannot follow the routing of experts on every card, nor bitsandbytes' weights."""
+    return not has_experts(model) and not any(hasattr(layer, "quant_state") for layer in model.modules())
+
+
 def checkpoint_activations(model: PreTrainedModel) -> None:
     """Unlike transformers' own switch, this works in eval mode, which we need to keep dropout off."""
     for layer in decoder_layers(model):

@@ -14,6 +14,8 @@ from peft.tuners.lora import Linear, LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32's fraction
+
 
 def fuse_adapters(model: nn.Module) -> None:
     """Replace PEFT's forward pass. The frozen weights must have the compute type by the first call."""
@@ -81,15 +83,19 @@ def dequantised(weight: Tensor, layer: Any) -> Tensor:
 
 
 def round_merged(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """A float32 matrix in `dtype`. Rounding to bf16 is stochastic, so on average it keeps a change of any size.
+    """A float32 matrix in `dtype`, rounded stochastically if that is bf16."""
+    return round_stochastically(weight, dtype, name) if dtype == torch.bfloat16 else weight.to(dtype)
+
+
+def round_stochastically(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """A float32 matrix in 16 bits, which on average keeps a change of any size.
 
     The noise depends on `name` alone, so every step, rank and resumed run makes the same copy of the same weights.
-    A number that bf16 can hold never changes.
+    A number that `dtype` can hold never changes.
     """
-    if dtype != torch.bfloat16:
-        return weight.to(dtype)
+    spacing = 1 << _DROPPED_BITS[dtype]
     rng = np.random.default_rng(zlib.crc32(name.encode()))
-    rows, columns = (weight.new_tensor(rng.integers(1 << 16, size=size), dtype=torch.int32) for size in weight.shape)
-    # Any two entries of this noise are independent. bf16 is the upper half of float32, so a carry rounds up.
+    rows, columns = (weight.new_tensor(rng.integers(spacing, size=size), dtype=torch.int32) for size in weight.shape)
+    # Any two entries of this noise are independent. A carry out of the dropped bits rounds up.
     bits = (rows[:, None] ^ columns).add_(weight.view(torch.int32))
-    return bits.bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16)
+    return bits.bitwise_and_(-spacing).view(torch.float32).to(dtype)

@@ -17,9 +17,11 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 from transformers import PreTrainedModel
 
 from lit_reason.errors import UserError, require
+from lit_reason.kernels.compiler import compiles
 from lit_reason.model import loading
 from lit_reason.model.adapters import REFERENCE_ADAPTER, TRAINED_ADAPTER, load_adapter, new_adapter, text_prefix
 from lit_reason.model.attention import why_not_served
+from lit_reason.model.compiled import PROBE_COPIES, compile_layers
 from lit_reason.model.fused import can_fuse
 from lit_reason.model.lora import dequantised, fuse_adapters, round_merged
 from lit_reason.model.probe import probe_batch
@@ -101,6 +103,9 @@ class Policy(nn.Module):
         except (AttributeError, IndexError, TypeError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"{source.base} cannot score plain text ({cause}): choose another --policy.name") from error
+        traceable = packs and not self.fused and loading.is_traceable(model)
+        if agrees and learns and traceable and compiles(settings.compile, self.device.type):
+            scorer.compiled = compile_layers(scorer, probe_batch(source, self.device, PROBE_COPIES))
         if settings.activation_checkpointing:
             loading.checkpoint_activations(model)
         return scorer if agrees else None

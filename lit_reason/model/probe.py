@@ -16,7 +16,7 @@ from lit_reason.records import MicroBatch
 _TEXT = "A shelf holds 3 rows of 14 jars, and 9 jars are sold. How many are left?"
 _TOKENS = 12
 _TINY, _HUGE = 2.0**-20, 2.0**40  # logits that a soft cap leaves alone, and flattens
-MAX_GAP = {torch.float32: 2e-3, torch.bfloat16: 0.2}  # the mean distance between the log-probs, in nats
+MAX_GAP = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}  # mean distances of log-probs, in nats
 
 
 class PlainPass(NamedTuple):
@@ -25,9 +25,10 @@ class PlainPass(NamedTuple):
     cap: float | None
 
 
-def probe_batch(source: ModelSource, device: torch.device) -> MicroBatch:
-    """One rollout after a prompt of two tokens."""
+def probe_batch(source: ModelSource, device: torch.device, copies: int = 1) -> MicroBatch:
+    """One rollout after a prompt of two tokens, from so many copies of a short text."""
     ids = source.tokenizer.encode(_TEXT)[: min(_TOKENS, source.context_window, source.rope_switch or _TOKENS)]
+    ids *= copies
     tokens, places = torch.tensor(ids, device=device), torch.arange(len(ids), device=device)
     return MicroBatch(tokens, places, (2, len(ids) - 2), ((), (0,)), places[1:-1], tokens[2:], (len(ids) - 2,))
 

@@ -32,6 +32,7 @@ class Scorer(nn.Module):
         self._shares_prefix = whole_on_cpu and packs and dtype == torch.float32
         tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         self._head_in_place = whole_on_cpu and tied
+        self.compiled = False  # its layers go through torch.compile
         self.scale: float = 1.0
         self.cap: float | None = None
         self.eval()
@@ -97,7 +98,8 @@ class Scorer(nn.Module):
         self.model.get_input_embeddings().sparse = self._head_in_place
         with compute_in(self.dtype, tokens.device):
             if self.packs:
-                hidden = self.model.base_model(tokens, position_ids=positions, attend=attend, use_cache=False)[0]
+                how = {"attend": attend, "compiled": self.compiled, "use_cache": False}
+                hidden = self.model.base_model(tokens, position_ids=positions, **how)[0]
             else:
                 hidden = self._head_input(tokens[:, :switch])
             if switch:  # a short rollout takes the second pass too, since sharded ranks must take the same passes

@@ -10,6 +10,7 @@ import torch
 
 from lit_reason.callbacks.budget import CALIBRATION_GROUP_SIZE
 from lit_reason.config import Config
+from lit_reason.kernels.devices import lacks_bf16
 from lit_reason.llm import LLM
 from lit_reason.preflight.findings import Finding
 from lit_reason.preflight.memory import CUDA_BYTES, GIB, USABLE, Hardware, Run, estimate, in_units, shortfall
@@ -29,7 +30,8 @@ def card(gigabytes: float, dtype: torch.dtype, ranks: int) -> Hardware:
 def this_machine(device: torch.device, dtype: torch.dtype, ranks: int, ranks_on_node: int) -> Hardware:
     """Call it before any weights are loaded: on a CPU, what this process holds is counted as the libraries."""
     if device.type == "cuda":
-        return Hardware(device, torch.cuda.get_device_properties(device).total_memory, CUDA_BYTES, dtype, ranks)
+        total = torch.cuda.get_device_properties(device).total_memory
+        return Hardware(device, total, CUDA_BYTES, dtype, ranks, lacks_bf16(device))
     memory = psutil.virtual_memory().total / ranks_on_node
     return Hardware(device, memory, psutil.Process().memory_info().rss + _WARMING_UP, dtype, ranks)
 

@@ -15,6 +15,7 @@ from lit_reason.model.logprobs import tile_size
 from lit_reason.model.source import ModelSource
 from lit_reason.preflight.sizes import Weights, count_weights, stored_by_layer, widths_of
 from lit_reason.sampling.builtin import FALLBACK_SHARE, BuiltinSampler
+from lit_reason.sampling.merged_copy import Room
 from lit_reason.sampling.sampler import Sampler
 from lit_reason.settings import OptimSettings, PolicySettings
 
@@ -32,6 +33,7 @@ class Hardware:
     libraries: float  # bytes of that which are gone before a weight is loaded
     dtype: torch.dtype
     ranks: int = 1
+    lacks_bf16: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,9 +158,13 @@ def _with_sampling(found: Estimate, run: Run, sampler: BuiltinSampler) -> Estima
     dtype = run.hardware.dtype
     kind = run.hardware.device.type
     free = run.hardware.memory - sum(found.always.values())
+    copy_type = sampler.copy_type(dtype, run.hardware.lacks_bf16)
+    copy_bytes = weights.copy_bytes if copy_type == dtype else weights.count * copy_type.itemsize
+    token_bytes, copy_token_bytes = (KVCache.bytes_per_token(config, each) for each in (dtype, copy_type))
+    beside = Room(free, kind, copy_bytes, token_bytes, copy_token_bytes)
+    merges = sampler.chooses_copy(weights.fused, run.sharded, beside)
+    dtype, copy_bytes = (copy_type, copy_bytes) if merges else (dtype, 0)
     per_token = KVCache.bytes_per_token(config, dtype)
-    merges = sampler.chooses_copy(weights.fused, run.sharded, weights.copy_bytes, free, per_token, kind)
-    copy_bytes = weights.copy_bytes * merges
     most = sampler.max_rollouts or MAX_ROLLOUTS[kind]
     room = KVCache.blocks_that_fit(config, dtype, sampler.cache_bytes(max(0, free - copy_bytes), kind))
     batches = [(run.prompts * run.group_size, run.trained_length), (run.evaluated, run.evaluated_length)]

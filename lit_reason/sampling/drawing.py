@@ -13,17 +13,27 @@ from lit_reason.kernels.nucleus import nucleus_floor
 
 def draw(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor]:
     """[rows] tokens and their log-probs before top-p, from [rows, V] logits, which are overwritten."""
+    masses = masses_of(logits, None if temperature in (0, 1) else temperature)
+    return draw_from(masses, uniforms if temperature else None, top_p if top_p < 1 else None)
+
+
+def masses_of(logits: Tensor, temperature: float | Tensor | None) -> Tensor:
+    """Probabilities, scaled so that each row's highest is 1. They take the place of the logits."""
     logits = logits.float()
-    masses = logits.sub_(logits.amax(1, keepdim=True))
-    masses = (masses if temperature in (0, 1) else masses.div_(temperature)).exp_()
+    logits.sub_(logits.amax(1, keepdim=True))
+    return (logits if temperature is None else logits.div_(temperature)).exp_()
+
+
+def draw_from(masses: Tensor, uniforms: Tensor | None, top_p: float | Tensor | None) -> tuple[Tensor, Tensor]:
+    """Without `uniforms` it is greedy. It overwrites the masses."""
     # Two short cumulative sums, over blocks and then inside one block, stand in for a long one.
     blocks = masses.view(len(masses), -1, _block_size(masses.shape[1]))
     block_masses = blocks.sum(2)
     total = block_masses.sum(1, keepdim=True)
-    if temperature == 0:
+    if uniforms is None:
         tokens = masses.argmax(1, keepdim=True)
     else:
-        if top_p < 1:
+        if top_p is not None:
             block_masses = masses.mul_(masses >= nucleus_floor(masses, top_p * total)).view_as(blocks).sum(2)
         block, remainder = _invert(block_masses, uniforms[:, None])
         inside = blocks.gather(1, block[..., None].expand(-1, 1, blocks.shape[2]))[:, 0]

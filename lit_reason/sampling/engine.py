@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,37 +14,15 @@ from lit_reason.errors import require
 from lit_reason.kernels.cuda_graphs import GraphedStep, Step
 from lit_reason.kernels.devices import BURST, Backend
 from lit_reason.kernels.kv_cache import KVCache
-from lit_reason.kernels.paged import PagedAttention, PrefillAttention
-from lit_reason.model.attention import Attend
+from lit_reason.kernels.paged import PrefillAttention
+from lit_reason.model.loading import has_experts
 from lit_reason.model.scorer import compute_in
 from lit_reason.records import Rollout
-from lit_reason.sampling.drawing import draw
+from lit_reason.sampling.decode_step import Served, compiled_step, plain_step
 from lit_reason.sampling.sampler import Request, Sampling
 from lit_reason.sampling.scheduler import BlockManager, Prefill, Scheduler, Sequence
 
 _PREFILL_CHUNK = 4096  # tokens
-
-
-class Served(NamedTuple):
-    """A model as the sampler runs it. Its logits are cap * tanh(scale * x / cap), where x is its head's output."""
-
-    model: PreTrainedModel
-    autocast: torch.dtype  # float32 turns it off
-    scale: float
-    cap: float | None
-
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self.model.base_model(input_ids=tokens, position_ids=positions, attend=attend, use_cache=False)[0]
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.model.get_output_embeddings()(hidden).float()
-        if self.cap:
-            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return logits if self.scale == 1 else logits.mul_(self.scale)
-
-
-def has_experts(model: PreTrainedModel) -> bool:
-    return any(name.endswith(".experts") for name, _ in model.named_modules())
 
 
 def group_by_expert(model: PreTrainedModel) -> None:
@@ -54,18 +31,10 @@ def group_by_expert(model: PreTrainedModel) -> None:
         model.get_decoder().set_experts_implementation("grouped_mm")
 
 
-def decode(
-    served: Served, sampling: Sampling, attend: PagedAttention, tokens: Tensor, uniforms: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The next token of each row, and its log-prob. It compiles whole and never waits for the host."""
-    hidden = served.hidden(tokens[:, None], attend.positions[:, None], attend)
-    return draw(served.logits(hidden[:, 0]), uniforms, sampling.temperature, sampling.top_p)
-
-
 class Engine:
     """Call `add_request` at any time, and `step` until every request has come back.
 
-    `longest` bounds a prompt and its limit together, and `compiled` stands in for `decode`.
+    `longest` bounds a prompt and its limit together.
     """
 
     def __init__(
@@ -76,7 +45,6 @@ class Engine:
         backend: Backend,
         max_rollouts: int,
         longest: int,
-        compiled: Step | None = None,
     ) -> None:
         self.served = served
         self.cache = cache
@@ -88,14 +56,11 @@ class Engine:
         self.groups: dict[int, list[Sequence]] = {}  # of the requests that have not ended, by index
         self.finished = 0
         self._indices = itertools.count()
-        self._attention = attention = backend.attention()
-        self._no_grad = torch.no_grad if compiled else torch.inference_mode
+        self._attention = backend.attention()
+        self._no_grad = torch.no_grad if backend.compiled else torch.inference_mode
         self._tensor = functools.partial(torch.tensor, device=cache.device)
-
-        # It does not refer to `self`, so that the cache is freed as soon as the engine is dropped.
-        def step(tokens: Tensor, uniforms: Tensor, positions: Tensor, *tables: Tensor) -> tuple[Tensor, Tensor]:
-            return (compiled or decode)(served, sampling, attention(cache, positions, *tables), tokens, uniforms)
-
+        make_step = compiled_step if backend.compiled else plain_step
+        step = make_step(served, sampling, self._attention, cache)
         self._decode: Step = GraphedStep(step) if backend.graphs else step
 
     def add_request(self, request: Request) -> int:
@@ -103,11 +68,11 @@ class Engine:
         require(
             (needed := len(request.prompt_tokens) + request.limit) <= self.longest,
             f"the KV cache holds {self.longest} tokens, and one rollout with its prompt may need {needed}: "
-            "lower --budget.tokens or --budget.eval_tokens, or raise --sampler.kv_gib",
+            "lower --budget.tokens or --budget.eval_tokens, raise --sampler.kv_gib, or set --sampler.merge=false",
         )
         index = next(self._indices)
         self.groups[index] = Sequence.group(request, index)
-        self.scheduler.waiting.extend(self.groups[index])
+        self.scheduler.waiting.extend(sequence for sequence in self.groups[index] if sequence.remaining)
         return index
 
     def step(self) -> list[tuple[int, list[Rollout]]]:
@@ -140,6 +105,17 @@ class Engine:
             yield from self.step()
             progress(self.finished)
 
+    def sample(self, requests: Iterable[Request], progress: Callable[[int], None]) -> list[list[Rollout]]:
+        """Each request's rollouts. Those that are `ahead` must come last, and are not waited for."""
+        groups = [self.groups[self.add_request(request)] for request in requests]
+        unfinished = [sequence for group in groups for sequence in group if not sequence.request.ahead]
+        total = len(unfinished)
+        while unfinished := [sequence for sequence in unfinished if sequence.remaining]:
+            progress(total - len(unfinished))
+            self.step()
+        progress(total)
+        return [[sequence.rollout() for sequence in group] for group in groups]
+
     def prefill(self, prefill: Prefill) -> None:
         """Put all but a sequence's last token into the cache, so that every sampled token comes from a decode step."""
         if prefill.copy:
@@ -167,6 +143,8 @@ class Engine:
         if self.backend.graphs:  # a graph has fixed shapes. Idle rows keep their zeros, so they use only block 0
             rows = min(1 << (rows - 1).bit_length(), self.scheduler.max_rollouts)
             columns = math.ceil(self.longest / self.cache.block_size)
+        if self.backend.compiled:  # a size of 1 would be compiled apart
+            rows, columns = max(rows, 2), max(columns, 2)
         tokens, positions = np.zeros((2, rows), np.int64)
         uniforms = np.zeros((steps, rows))
         block_table = np.zeros((rows, columns), np.int64)

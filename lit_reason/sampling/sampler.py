@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from lit_reason.errors import UserError
+from lit_reason.errors import require
 from lit_reason.model.policy import Policy
 from lit_reason.ranks import Ranks
 from lit_reason.records import Chat, Rollout
@@ -32,6 +32,9 @@ class Request:
     chat: Chat | None = None  # for a sampler that needs no tokenizer
     control: "Request | None" = None  # in a stream: a harmless question, to tell a bad prompt from a bad server
     episode: int | None = None  # the same for all turns of an episode, each of which goes on from the last
+    # These two are only for a sampler that `fills_tail`.
+    ahead: bool = False  # it gets the room that the others leave, and comes back unfinished once they have ended
+    begun: tuple[Rollout, ...] = ()  # what each seed has given so far
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ class Sampler(ABC):
 
     needs_weights = True  # if not, none are loaded, `serving` gets None, and it cannot train
     needs_tokenizer = True  # if not, no file of the model is read: it gets each `Request.chat` and gives `TextRollout`s
+    fills_tail = False  # if so, --rollout.lag gives `sample` requests that are `ahead`, and starts no thread
     max_gap = math.inf  # the mean distance from the trainer's log-probs at which a step is refused
     workload = Workload()  # set before `serving`
     doubts: Sequence[str] = ()  # why its replies may not be the named model's: sentences that go on a model card
@@ -96,10 +100,11 @@ class Sampler(ABC):
         """Refuse, before any weights are loaded, settings whose rollouts could not be learned from."""
 
     def check_lag(self, device: torch.device) -> None:
-        """Refuse --rollout.lag, unless `sample` can run in a thread, on its own weights, while the policy learns."""
-        raise UserError(
+        """Refuse --rollout.lag, unless it `fills_tail`, or `sample` can run in a thread while the policy learns."""
+        require(
+            self.fills_tail,
             f"{type(self).__name__} cannot sample while the policy learns: "
-            "use --config vllm with --sampler.launch, or set --rollout.lag=0"
+            "use the built-in sampler or --config vllm with --sampler.launch, or set --rollout.lag=0",
         )
 
     @abstractmethod

@@ -30,7 +30,10 @@ class Sequence:
 
     @classmethod
     def group(cls, request: Request, index: int) -> list["Sequence"]:
-        return [cls(request, index, np.random.default_rng(seed)) for seed in request.seeds]
+        group = [cls(request, index, np.random.default_rng(seed)) for seed in request.seeds]
+        for sequence, begun in zip(group, request.begun, strict=False):
+            sequence.resume(begun)
+        return group
 
     @property
     def length(self) -> int:
@@ -62,7 +65,8 @@ class Sequence:
         for token, logprob in zip(tokens[: self.remaining], logprobs, strict=False):
             require(  # a draw from such logits gives the first token, which would pass for a wrong answer
                 math.isfinite(logprob),
-                "the model's logits are not finite: use another checkpoint, or set --trainer.precision=32",
+                "the model's logits are not finite: use another checkpoint, "
+                "or set --trainer.precision=32 and --sampler.float16=false",
             )
             self.tokens.append(token)
             self.logprobs.append(logprob)

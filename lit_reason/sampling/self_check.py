@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_reason.kernels.compiler import first_line
 from lit_reason.kernels.devices import Backend
 from lit_reason.kernels.kv_cache import BLOCK_SIZE
 from lit_reason.records import Rollout
@@ -16,6 +17,8 @@ from lit_reason.sampling.sampler import Request, Sampling
 log = logging.getLogger(__name__)
 
 SAMPLING = Sampling(temperature=1.0, top_p=0.95, stop_ids=frozenset())
+# Each is compiled apart. From the check's sizes, a resumed run gets the same kernels, and so the same rounding.
+OTHER_DRAWS = [Sampling(1.0, 1.0, frozenset()), Sampling(0.0, 1.0, frozenset())]
 _LIMIT = 6
 
 Candidate = Backend | Batching
@@ -58,7 +61,7 @@ def fastest_that_agrees(
         except torch.OutOfMemoryError:  # a slower path needs no less
             raise
         except Exception as error:  # a compiler or a driver may raise anything
-            cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+            cause = first_line(error)
         failures.append(f"{candidate.name} ({cause})")
     if failures:
         log.warning(

@@ -1,4 +1,4 @@
-"""`--rollout.lag=1`: the next step's rollouts are sampled while this step learns.
+"""`--rollout.lag=1` on a server: the next step's rollouts are sampled while this step learns.
 
 Weights change only between two samplings, so every rollout runs to its end under one version, however long it is. Only
 `Sampler.sample` runs in the other thread. Grading, and all that ranks do together, stay in the main one.
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from lit_reason.errors import CleanStop
 from lit_reason.model.policy import Policy
-from lit_reason.records import Prompt, Rollout
+from lit_reason.records import Rollout
 from lit_reason.sampling.sampler import Request, Sampling
 from lit_reason.step.collector import Collector
 
 _Key = tuple[tuple[int, ...], int, bytes]
+Upcoming = Callable[[int], list[Request]]  # this rank's part of the next step, if that draws so many rounds of prompts
 
 
 class Lag:
@@ -34,27 +35,14 @@ class Lag:
         self._failure: CleanStop | None = None
         self._weights: dict[int, list[Tensor]] = {}  # this rank's part of the trained weights, by version, on the host
 
-    def sample_ahead(
-        self,
-        policy: Policy,
-        step: int,
-        rounds: Sequence[Sequence[Prompt]],
-        group_size: int,
-        limit_for: Callable[[int], int],
-        sampling: Sampling,
-    ) -> None:
-        """Start on the next step's rounds of prompts, with the weights that `step` is about to change."""
-        collector = self.collector
+    def sample_ahead(self, policy: Policy, step: int, requests: Sequence[Request], sampling: Sampling) -> None:
+        """Start on the next step's requests, with the weights that `step` is about to change."""
         try:
             self._serving, self._version = self._serve(), step
         except CleanStop as stop:  # the EMA has moved, so this step must be finished first
             self._failure = stop
             return
-        with collector.stages("sync"):
-            self._weights = {version: kept for version, kept in self._weights.items() if version == step - 1}
-            self._weights[step] = policy.copy_of_trained()
-        own = [prompt for prompts in rounds for prompt in collector.ranks.share(prompts)]
-        requests = [request for request in collector.requests(own, group_size, limit_for) if request.limit]
+        self._keep_weights(policy, step)
         self._finished = 0
         self._cancelled.clear()
         thread = ThreadPoolExecutor(1, "lit-reason-lag")
@@ -62,7 +50,7 @@ class Lag:
         thread.shutdown(wait=False)
 
     @contextmanager
-    def serving(self, step: int) -> Iterator[None]:
+    def serving(self, step: int, upcoming: Upcoming) -> Iterator[None]:
         """A step calls `sample` inside this block."""
         if self._failure:
             raise self._failure
@@ -107,6 +95,11 @@ class Lag:
         """Inside the block, the policy has the weights that sampled the last step's rollouts ahead."""
         return policy.trained_set_to(self._weights.pop(version))
 
+    def _keep_weights(self, policy: Policy, step: int) -> None:
+        with self.collector.stages("sync"):
+            self._weights = {version: kept for version, kept in self._weights.items() if version == step - 1}
+            self._weights[step] = policy.copy_of_trained()
+
     def _leave(self) -> None:
         if self._serving:
             self.collector.ranks.gather(None)  # no rank samples any more
@@ -114,7 +107,7 @@ class Lag:
             serving.close()
 
     def _sample(
-        self, requests: list[Request], sampling: Sampling, progress: Callable[[int], None]
+        self, requests: Sequence[Request], sampling: Sampling, progress: Callable[[int], None]
     ) -> dict[_Key, list[Rollout]]:
         groups = zip(requests, self.collector.sampler.sample(requests, sampling, progress), strict=True)
         return {_key(request): [replace(each, version=self._version) for each in group] for request, group in groups}

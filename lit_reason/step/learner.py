@@ -126,7 +126,7 @@ class Learner:
         # The member varies, or one replica might have sampled them all.
         samples = [group[(index + self.step) % len(group)] for index, group in enumerate(groups)]
         versions, sums = [sample.rollout.version or 0 for sample in samples], Counter[str]()
-        for version in sorted(set(versions)):
+        for version in sorted({int(each) for each in versions if each == int(each)}):  # the others span an update
             own = [sample for sample in samples if sample.rollout.version == version and sample.length]
             parts, batches = self._micro_batches(own)
             with self.weights_of(self.policy, version) if version < self.step - 1 else nullcontext():
@@ -136,10 +136,11 @@ class Learner:
                     total: Any = (logprobs - self._sampler_logprobs(part)).abs().sum().item()
                     sums.update(sampler_gap=total, tokens=len(logprobs))
         self._refuse_stale(sums := self.ranks.total(sums))
-        if not sums["tokens"]:
+        if not versions:
             return {}
-        gap, mean = sums["sampler_gap"] / sums["tokens"], float(np.mean(versions))
-        return {"train/sampler_gap": gap, "train/weights_version": mean, "train/lag": self.step - 1 - mean}
+        gap = {"train/sampler_gap": sums["sampler_gap"] / sums["tokens"]} if sums["tokens"] else {}
+        mean = float(np.mean(versions))
+        return gap | {"train/weights_version": mean, "train/lag": self.step - 1 - mean}
 
     def _gaps(self, samples: list[TrainingSample], old: Tensor) -> dict[str, Tensor]:
         """Under lag the two differ by a step of learning, which is no fault of the sampler."""

@@ -47,7 +47,7 @@ class Bench:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         encoder = PromptEncoder(PromptFormat(), tokenizer, [tokenizer.eos_token_id])
         source = TrainingPrompts(problems, workload.problems_per_prompt, seed)
-        warm_up = int(trainer == "compiled")
+        warm_up = int(trainer == "compiled" or self.device == "cuda")  # compiling is start-up
         drawn = [source.draw(step, workload.prompts, stream=0) for step in range(warm_up + workload.steps)]
         texts = [
             [encoder.render(Chat(MathTask().prompt(prompt.problems, encoder.wording), True)) for prompt in step]

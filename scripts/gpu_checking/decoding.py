@@ -14,18 +14,14 @@ from benchmarking.measures import now
 
 from gpu_checking.qwen3 import device_of, engine_for, load_policy, random_requests, save_model, serve
 from gpu_checking.tables import print_header, print_row
-from lit_reason.kernels.cuda_graphs import Step
 from lit_reason.kernels.devices import BURST, backends, release_memory
-from lit_reason.kernels.kv_cache import KVCache
+from lit_reason.kernels.kv_cache import BLOCK_SIZE, KVCache
 from lit_reason.model.policy import Policy
-from lit_reason.sampling.builtin import BuiltinSampler
-from lit_reason.sampling.engine import Served
+from lit_reason.sampling.decode_step import Served
 from lit_reason.sampling.sampler import Sampling
 
 TOP_P = (1.0, 0.9)
 _TIMED_BURSTS = 4
-# Rows and tokens. After two shapes the compiled code fits any other, but one row is always compiled apart.
-_WARM_UPS = [(4, 128), (8, 320), (1, 320)]
 
 
 class Workload(NamedTuple):
@@ -47,18 +43,18 @@ class Variant(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1)
-def _loaded(workload: Workload, merged: bool, compiled: bool) -> tuple[Policy, Served, Step | None]:
-    policy = load_policy(workload.model, workload.toy)
-    return policy, serve(policy, merged), BuiltinSampler(compile=compiled).compiled
+def _loaded(workload: Workload, merged: bool) -> tuple[Policy, Served]:
+    policy = load_policy(workload.model, workload.toy, compiled=False)
+    return policy, serve(policy, merged)
 
 
 def time_step(workload: Workload, variant: Variant, rows: int, tokens: int) -> str:
-    policy, served, compiled = _loaded(workload, variant.merged, variant.compiled)
+    policy, served = _loaded(workload, variant.merged)
     burst = BURST[policy.device.type]
     limit = (_TIMED_BURSTS + 2) * burst
     requests = random_requests(policy, [tokens] * rows, 1, limit)  # no two share a block
-    fastest = backends(policy.device, policy.dtype, experts=False)[0]
-    engine = engine_for(policy, served, fastest, requests, Sampling(1.0, variant.top_p, frozenset()), compiled)
+    fastest = backends(policy.device, policy.dtype, experts=False)[0]._replace(compiled=variant.compiled)
+    engine = engine_for(policy, served, fastest, requests, Sampling(1.0, variant.top_p, frozenset()))
     for request in requests:
         engine.add_request(request)
     engine.step()  # prefill, compiling and capturing
@@ -80,8 +76,7 @@ def warm_up(workload: Workload, variant: Variant) -> None:
     if workload.toy:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         torch.compiler.set_stance(force_backend="eager")  # it traces, and builds no kernels
-    for rows, tokens in [(workload.rows[0], workload.tokens)] if workload.toy else _WARM_UPS:
-        time_step(workload, variant, rows, tokens)
+    time_step(workload, variant, rows=4, tokens=BLOCK_SIZE)  # about the sizes of the check at start-up
 
 
 def time_compiled(workload: Workload, variants: list[Variant]) -> bool:

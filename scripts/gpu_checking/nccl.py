@@ -48,6 +48,7 @@ def run(folder: Path, toy: bool) -> bool:
     for strategy in ("ddp", "fsdp"):
         for rank in [4] if toy else [4, 0]:
             own = [*flags, f"--trainer.strategy={strategy}", f"--policy.lora_rank={rank}"]
+            own += ["--sampler.compile=false"] + ([] if rank else ["--policy.compile=false"])  # to save time
             where = folder / f"{strategy}-{rank}"
             passed &= print_row([strategy, str(rank)], fit_and_validate, where, own, "gloo" if toy else "nccl")
     distributed.destroy_process_group()

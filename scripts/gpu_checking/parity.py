@@ -13,7 +13,7 @@ from lit_reason.kernels.kv_cache import BLOCK_SIZE
 from lit_reason.model.policy import Policy
 from lit_reason.records import Rollout
 from lit_reason.rl.micro_batches import TrainingSample, pack, shared_prefix_length
-from lit_reason.sampling.engine import Served
+from lit_reason.sampling.decode_step import Served
 from lit_reason.sampling.sampler import Sampling
 
 TIMES_THE_NOISE = 3  # both sides round, and merging rounds the weights too

@@ -7,12 +7,12 @@ import torch
 import transformers
 from benchmarking.random_model import fit_tokenizer
 
-from lit_reason.kernels.cuda_graphs import Step
 from lit_reason.kernels.devices import Backend
 from lit_reason.kernels.kv_cache import BLOCK_SIZE, KVCache
 from lit_reason.model.policy import Policy
 from lit_reason.model.source import read_source
-from lit_reason.sampling.engine import Engine, Served
+from lit_reason.sampling.decode_step import Served
+from lit_reason.sampling.engine import Engine
 from lit_reason.sampling.merged_copy import merged_copy
 from lit_reason.sampling.sampler import Request, Sampling
 from lit_reason.settings import PolicySettings
@@ -44,8 +44,8 @@ def save_model(folder: Path, toy: bool) -> Path:
     return folder
 
 
-def load_policy(model: Path, toy: bool) -> Policy:
-    settings = PolicySettings(str(model), lora_rank=16)
+def load_policy(model: Path, toy: bool, compiled: bool | None = None) -> Policy:
+    settings = PolicySettings(str(model), lora_rank=16, compile=compiled)
     policy = Policy(read_source(str(model)), settings, dtype=torch.bfloat16, device=device_of(toy))
     for name, weight in policy.trained_parameters().items():
         if "lora_B" in name:  # it starts at 0, which would hide a path that leaves the adapter out
@@ -64,16 +64,9 @@ def random_requests(policy: Policy, lengths: list[int], group_size: int, limit: 
     return [Request(prompt, tuple(rng.integers(2**60, size=group_size).tolist()), limit) for prompt in prompts]
 
 
-def engine_for(
-    policy: Policy,
-    served: Served,
-    backend: Backend,
-    requests: list[Request],
-    sampling: Sampling,
-    compiled: Step | None = None,
-) -> Engine:
+def engine_for(policy: Policy, served: Served, backend: Backend, requests: list[Request], sampling: Sampling) -> Engine:
     """It has room for every request at once."""
     rows = sum(len(request.seeds) for request in requests)
     longest = max(len(request.prompt_tokens) + request.limit for request in requests)
     cache = KVCache(policy.model.config, rows * (3 + longest // BLOCK_SIZE), policy.dtype, policy.device)
-    return Engine(served, cache, sampling, backend, rows, longest, compiled)
+    return Engine(served, cache, sampling, backend, rows, longest)

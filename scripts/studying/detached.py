@@ -12,6 +12,7 @@ from lit_reason.sampling.builtin import BuiltinSampler
 class DetachedSampler(BuiltinSampler):
     """The built-in sampler on a copy of the policy, which learning leaves as it is."""
 
+    fills_tail = False  # so that every rollout is a whole step old, as from vLLM
     max_gap = 1e-3  # float32 on both sides
 
     def check_lag(self, device: torch.device) -> None:

@@ -25,7 +25,8 @@ from lit_reason.kernels.kv_cache import KVCache
 from lit_reason.model.attention import register_attention
 from lit_reason.model.lora import fuse_adapters
 from lit_reason.model.scorer import compute_in
-from lit_reason.sampling.engine import Engine, Served, group_by_expert
+from lit_reason.sampling.decode_step import Served
+from lit_reason.sampling.engine import Engine, group_by_expert
 from lit_reason.sampling.sampler import Request, Sampling
 from tests.families import FAMILIES, TEXT
 
@@ -71,22 +72,36 @@ def capture(*_, **__):
         yield
 
 
-def decode(model_type, backend, fault=None):
-    config = AutoConfig.for_model(model_type, **TEXT | FAMILIES[model_type][1])
+def meta_model(config, lora_targets, rank=2):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, attn_implementation=register_attention()
         ).eval()
-        fuse_adapters(inject_adapter_in_model(LoraConfig(r=2, target_modules=["q_proj", "o_proj"]), model))
+        if lora_targets:
+            fuse_adapters(inject_adapter_in_model(LoraConfig(r=rank, target_modules=lora_targets), model))
+    return model
+
+
+def frozen(tensor):
+    return torch.nn.Parameter(tensor, requires_grad=False)
+
+
+def to_fake_cuda(model):
+    """Inside a FakeTensorMode."""
+    for module in model.modules():
+        for tensors, kind in ((module._parameters, frozen), (module._buffers, torch.nn.Buffer)):
+            own = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+            tensors.update({name: kind(torch.empty(t.shape, dtype=t.dtype, device=CUDA)) for name, t in own.items()})
+
+
+def decode(model_type, backend, fault=None):
+    config = AutoConfig.for_model(model_type, **TEXT | FAMILIES[model_type][1])
+    model = meta_model(config, ["q_proj", "o_proj"])
     group_by_expert(model)
     if fault:
         model.model.norm.register_forward_hook(lambda _, __, hidden: fault(hidden))
     with FakeTensorMode(), torch.no_grad(), compute_in(torch.bfloat16, CUDA):
-        for module in model.modules():
-            for tensors in (module._parameters, module._buffers):
-                tensors.update(
-                    {k: torch.empty(v.shape, dtype=v.dtype, device=CUDA) for k, v in tensors.items() if v is not None}
-                )
+        to_fake_cuda(model)
         cache, sampling = KVCache(config, 8, torch.bfloat16, CUDA), Sampling(0.7, 0.9, frozenset([1]))
         engine = Engine(Served(model, torch.bfloat16, 2.0, 3.0), cache, sampling, backend, 8, 100)
         engine.add_request(Request(np.arange(70), (0, 1, 2), 2))

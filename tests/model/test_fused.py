@@ -5,14 +5,12 @@ import copy
 import pytest
 import torch
 from peft import PeftModel
-from torch._dynamo.testing import CompileCounter
 from transformers import AutoModelForCausalLM
 
 from lit_reason.kernels import library
 from lit_reason.model.fused import FUSED_MODEL_TYPES
 from lit_reason.rl.micro_batches import pack
 from lit_reason.sampling.builtin import BuiltinSampler
-from lit_reason.sampling.engine import decode
 from tests.model.test_shared_prefix import LESSONS, plain_logprobs
 from tests.runs.workshop import save_trained_adapter
 from tests.sampling.test_builtin import assert_logprobs_match, requests, sample, tokens_of
@@ -123,11 +121,8 @@ def test_anything_else_keeps_its_own_layers(saved, loaded, tmp_path):
 
 @pytest.mark.parametrize("merge", [None, False])
 @pytest.mark.slow
-def test_the_decode_step_is_compiled_only_for_a_merged_copy(merge, tmp_path):
+def test_the_decode_step_is_compiled_only_for_a_merged_copy(merge, tmp_path, graphs):
     policy, sampler = load_policy(save_narrow_model(tmp_path), lora_rank=2), BuiltinSampler(merge=merge, compile=True)
-    torch.compiler.reset()
-    counter = CompileCounter()
-    sampler.compiled = torch.compile(decode, fullgraph=True, backend=counter)
     asked = requests(1, 1, limit=4)
     assert tokens_of(sample(policy, asked, sampler=sampler)) == tokens_of(sample(policy, asked))
-    assert bool(counter.frame_count) == (merge is None)
+    assert bool(graphs) == (merge is None)

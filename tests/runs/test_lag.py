@@ -1,9 +1,8 @@
-"""`--rollout.lag=1`, against the stand-in server, which can be held up and made faulty."""
+"""`--rollout.lag=1`, on the built-in engine, and against the stand-in server, which can be held up and made faulty."""
 
 import contextlib
 import json
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -56,6 +55,11 @@ def steps(run, name):
     return [row[name] for row in read_metrics(run) if name in row]
 
 
+def logprobs_of(model, prompt, tokens):
+    logits = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1].detach()
+    return logits.log_softmax(1)[range(len(logits)), tokens].numpy()
+
+
 def test_the_next_step_is_sampled_while_this_one_learns(config, server):
     """Neither side can end before the other has begun, so without an overlap one of them would wait in vain."""
     meeting, met = threading.Barrier(2, timeout=120), []
@@ -72,9 +76,7 @@ def test_the_next_step_is_sampled_while_this_one_learns(config, server):
     model.load_state_dict(last(first)["state_dict"])
     for group in REPORTS[1].kept:
         for rollout in group.rollouts:
-            ids = torch.tensor([*group.prompt_tokens, *rollout.tokens])
-            logits = model(ids[None]).logits[0, len(group.prompt_tokens) - 1 : -1].detach()
-            ratios += list(logits.log_softmax(1)[range(len(logits)), rollout.tokens].numpy() - rollout.logprobs)
+            ratios += list(logprobs_of(model, group.prompt_tokens, rollout.tokens) - rollout.logprobs)
     row = read_metrics(run)[-1]
     assert row["train/importance_weight"] == pytest.approx(np.exp(ratios).clip(max=2).mean(), abs=1e-4)
     assert row["train/lag_drift"] == pytest.approx(np.abs(ratios).mean(), abs=1e-4)
@@ -117,8 +119,39 @@ def test_a_step_is_finished_though_the_next_cannot_start(config, server):
     assert last("run")["callbacks"]["PassRatioEMA"]["value"] == REPORTS[-1].ema
 
 
-def test_the_built_in_sampler_cannot_lag(config, tmp_path, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        fit(config, tmp_path / "run", rollout__lag=1)
-    assert "use --config vllm with --sampler.launch" in capsys.readouterr().err
-    assert not Path(tmp_path, "run").exists()
+def test_the_built_in_sampler_begins_the_next_step_and_corrects_each_token_for_its_own_weights(config, tmp_path):
+    REPORTS.clear()
+    flags = ["--reward=tests.families.Alternating", f"--trainer.callbacks=[{__name__}.Keeper]", "--data.val=null"]
+    flags += ["--budget.tokens=24", "--sampler.max_rollouts=8"]
+    run = fit(config, tmp_path / "run", *flags, rollout__lag=1, trainer__max_steps=2)
+    first = fit(config, tmp_path / "first", *flags, trainer__max_steps=1)
+    torch.testing.assert_close(
+        [each.tokens for group in REPORTS[0].sampled for each in group.rollouts],
+        [each.tokens for group in REPORTS[2].sampled for each in group.rollouts],
+    )
+    before, after = (AutoModelForCausalLM.from_pretrained(config.parent / "model") for _ in range(2))
+    after.load_state_dict(last(first)["state_dict"])
+    ratios, versions = [], []
+    for group in REPORTS[1].kept:
+        for rollout in group.rollouts:
+            old, new = (logprobs_of(model, group.prompt_tokens, rollout.tokens) for model in (before, after))
+            begun = round((1 - rollout.version) * len(old))
+            assert rollout.logprobs == pytest.approx([*old[:begun], *new[begun:]], abs=1e-3)
+            ratios += list(new - rollout.logprobs)
+            versions.append(rollout.version)
+    assert len(versions) == 3 * 4 and 0 in versions and any(0 < each < 1 for each in versions)
+    row = read_metrics(run)[-1]
+    assert row["train/importance_weight"] == pytest.approx(np.exp(ratios).clip(max=2).mean(), abs=1e-4)
+    assert row["train/lag_drift"] > 0.01 > 1e-4 > row["train/sampler_gap"]
+
+
+def test_the_built_in_sampler_keeps_every_prompt_in_its_place_through_validation_and_a_resume(config, tmp_path):
+    REPORTS.clear()
+    flags = [f"--trainer.callbacks=[{__name__}.Keeper]", f"--filter={__name__}.BySeed", "--ckpt_path=last"]
+    flags += ["--rollout.dynamic_sampling=true", "--rollout.max_rounds=2", "--trainer.val_check_interval=1"]
+    for output, lag, count in [("run", 1, 3), ("run", 1, 4), ("exact", 0, 4)]:
+        fit(config, tmp_path / output, *flags, rollout__lag=lag, trainer__max_steps=count)
+    lagged, exact = ([[group.prompt for group in each.sampled] for each in own] for own in (REPORTS[:4], REPORTS[4:]))
+    assert lagged == exact
+    first, validated, _, resumed = steps(tmp_path / "run", "train/lag")
+    assert first == resumed == 0 < validated

@@ -44,7 +44,7 @@ def plan(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_32_rollouts_of_4k_tokens_decode_together_on_24_gb_under_a_limit_of_32k(plan):
-    shown = plan("1.7B", "--check.card=24", "--config=lora", "--budget.tokens=32768")
+    shown = plan("1.7B", "--check.card=24", "--config=lora", "--budget.tokens=32768", "--sampler.merge=false")
     # 1,720,574,976 weights in bf16, and an adapter of 17,432,576 in float32 with AdamW's two moments.
     assert "weights (always) 3.27 GiB" in shown and "optimiser (always) 133.0 MiB" in shown
     assert "The run fits." in shown and "merged copy" not in shown and shown.endswith("No warnings.\n")
@@ -64,8 +64,8 @@ def test_32_rollouts_of_4k_tokens_decode_together_on_24_gb_under_a_limit_of_32k(
     assert len(scheduler.running) == promised
 
 
-def test_a_larger_card_has_room_for_a_merged_copy(plan):
-    shown = plan("1.7B", "--check.card=80", "--config=lora", "--trainer.accelerator=cuda", "--trainer.devices=[2,3]")
+def test_a_24_gb_card_has_room_for_a_merged_copy(plan):
+    shown = plan("1.7B", "--check.card=24", "--config=lora", "--trainer.accelerator=cuda", "--trainer.devices=[2,3]")
     assert "merged copy (sampling) 2.62 GiB" in shown  # 28 layers of 50,331,648 weights
     assert "a step has 32 on each device" in shown
 

@@ -1,10 +1,10 @@
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from lit_reason.errors import UserError
@@ -13,7 +13,7 @@ from lit_reason.kernels.kv_cache import KVCache
 from lit_reason.records import Rollout
 from lit_reason.rl.micro_batches import TrainingSample, pack
 from lit_reason.sampling.builtin import BuiltinSampler
-from lit_reason.sampling.engine import decode
+from lit_reason.sampling.merged_copy import Room
 from lit_reason.sampling.sampler import Request, Sampling
 from tests.devices import DEVICE, DTYPE, TOLERANCE
 from tests.tiny import load_policy, save_tiny_model
@@ -104,6 +104,8 @@ def test_another_architecture_falls_back_and_says_so(tmp_path, caplog):
     groups = sample(load_policy(folder, device=DEVICE, lora_rank=2), asked, temperature=0.8)
     assert "falls back" in caplog.text and "gpt2 architecture" in caplog.text
     assert_logprobs_match(AutoModelForCausalLM.from_pretrained(folder), asked, groups, 0.8)
+    ahead = [asked[0], replace(asked[1], ahead=True)]
+    assert tokens_of(sample(load_policy(folder, device=DEVICE), ahead, 0.8)) == [tokens_of(groups)[0], []]
 
 
 @pytest.mark.usefixtures("unserved")
@@ -166,19 +168,69 @@ def test_rollouts_come_from_the_newest_weights(tiny_llama, lora_rank):
 
 
 @pytest.mark.slow
-def test_the_decode_step_compiles_whole_and_not_again_for_new_weights(tiny_llama, caplog):
-    torch.compiler.reset()
-    counter = CompileCounter()
-    policy, sampler = load_policy(tiny_llama, device=DEVICE, lora_rank=2), BuiltinSampler(max_rollouts=4, compile=True)
-    if DEVICE == "cpu":  # a GPU takes the real compiler and CUDA graphs
-        sampler.compiled = torch.compile(decode, fullgraph=True, backend=counter)
-    graphs = []
-    for seed in (0, 1):  # the second has a new copy of the weights, a new cache and other lengths
-        expected = tokens_of(sample(policy, requests(seed=seed), top_p=0.9))
-        assert tokens_of(sample(policy, requests(seed=seed), top_p=0.9, burst=4, sampler=sampler)) == expected
-        graphs.append(counter.frame_count)
+def test_the_compiled_step_draws_the_plain_ones_samples_and_compiles_only_at_start_up(tiny_llama, graphs, caplog):
+    policy, sampler = load_policy(tiny_llama, device=DEVICE, lora_rank=2), BuiltinSampler(max_rollouts=5, compile=True)
+    plain = AutoModelForCausalLM.from_pretrained(tiny_llama)
+    # Each call has a new copy of the weights, a new cache and other lengths.
+    for asked, temperature, top_p in [
+        (requests(), 0.7, 0.9),
+        (requests(1, 1, seed=1, shared=200), 1.0, 1.0),
+        (requests(2, seed=2, shared=70), 0.6, 0.5),
+        (requests(3, 1, seed=3), 0, 1.0),
+    ]:
+        groups = sample(policy, asked, temperature, top_p, burst=4, sampler=sampler)
+        assert tokens_of(groups) == tokens_of(sample(policy, asked, temperature, top_p))
+        assert_logprobs_match(plain, asked, groups, temperature or 1)
+        assert len(graphs) == 4  # the model, and the draw in three ways
     assert "failed its check" not in caplog.text
-    assert DEVICE != "cpu" or 0 < graphs[0] == graphs[1] <= 4
+
+
+def test_float16_samples_close_to_float32_from_a_cache_of_half_the_size(tiny_llama):
+    policy, sampler = load_policy(tiny_llama, device=DEVICE, lora_rank=2), BuiltinSampler(float16=True, kv_gib=0.01)
+    groups = sample(policy, requests(), sampler=sampler)
+    assert_logprobs_match(AutoModelForCausalLM.from_pretrained(tiny_llama), requests(), groups, dtype=torch.float16)
+    with sampler.serving(policy):
+        assert {weight.dtype for weight in sampler._served.model.parameters()} == {torch.float16}
+        assert sampler._blocks_that_fit() == int(0.01 * 2**30 / (64 * 128)) - 1  # a token has 64 numbers
+    assert {weight.dtype for weight in policy.parameters()} == {torch.float32}
+
+
+def test_a_model_that_overflows_float16_samples_in_float32(tiny_llama, caplog):
+    policy = load_policy(tiny_llama, device=DEVICE)
+    policy.model.model.layers[0].mlp.down_proj.weight.data *= 1e5
+    assert tokens_of(sample(policy, requests(2), float16=True)) == tokens_of(sample(policy, requests(2)))
+    assert "Sampling uses float32" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("free", "copy", "kib", "merges"),
+    [
+        (18.3, 2.6, 112, True),  # Qwen3-1.7B with LoRA on 24 GB
+        (7.0, 12.2, 56, False),  # a 7B model there
+        (63.0, 12.2, 56, True),  # and on 80 GB
+        (14.0, 5.2, 144, False),  # it would cost over 40% of the cache
+        (6.9, 0.9, 112, False),  # one long rollout would no longer fit
+    ],
+)
+def test_a_copy_is_made_unless_it_takes_much_of_a_scarce_cache(free, copy, kib, merges):
+    room = Room(free * 2**30, "cuda", copy * 2**30, kib * 1024, kib * 1024)
+    assert BuiltinSampler().chooses_copy(fused=False, sharded=False, room=room) == merges
+
+
+@pytest.mark.parametrize("options", [{}, {"max_rollouts": 4}, {"burst": 7}, {"kv_gib": 2e-4}])
+def test_requests_ahead_go_on_to_the_tokens_that_they_would_get_at_once(tiny_llama, options):
+    policy, stops = load_policy(tiny_llama, device=DEVICE), frozenset(range(8))
+    own, later = requests(1, limit=12), requests(2, limit=40, seed=1)
+    whole = tokens_of(sample(policy, own + later, stops=stops))
+    first, *begun = sample(policy, own + [replace(each, ahead=True) for each in later], stops=stops, **options)
+    assert tokens_of([first]) == whole[:1]
+    assert any(0 < len(each.tokens) <= 14 and not each.stopped for group in begun for each in group)
+    for limit in (40, 5):  # the budget may have moved
+        going_on = [replace(each, limit=limit, begun=tuple(group)) for each, group in zip(later, begun, strict=True)]
+        at_once = [replace(each, limit=limit) for each in later]
+        groups, expected = (sample(policy, asked, stops=stops, **options) for asked in (going_on, at_once))
+        assert tokens_of(groups) == tokens_of(expected)
+        assert [each.stopped for each in groups[0]] == [each.stopped for each in expected[0]]
 
 
 def test_a_cache_too_small_for_one_rollout_names_the_cure(tiny_llama):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import TopPLogitsWarper
 
-from lit_reason.kernels.nucleus import radix_select
+from lit_reason.kernels.nucleus import radix_select, search
 from lit_reason.sampling.drawing import draw
 from tests.devices import DEVICE
 
@@ -40,6 +40,9 @@ def test_the_selection_that_a_gpu_uses_finds_the_mass_that_a_sort_would(top_p):
     wanted, ranked = top_p * masses.sum(1, keepdim=True), masses.sort(1, descending=True).values
     expected = ranked.gather(1, (ranked.double().cumsum(1).float() < wanted).sum(1, keepdim=True))
     assert torch.equal(radix_select(masses, wanted), expected)
+    # The compiled way adds in float32, which may move the cut past words with a millionth of the mass.
+    kept, exact = ((masses.double() * (masses >= floor)).sum(1) for floor in (search(masses, wanted), expected))
+    assert torch.allclose(kept, exact, rtol=2e-5)
 
 
 def test_the_ends_of_the_interval_never_draw_an_impossible_token():

@@ -14,7 +14,8 @@ from lit_reason.kernels.devices import CPP, REFERENCE, Backend, backends, releas
 from lit_reason.kernels.kv_cache import BLOCK_SIZE, KVCache
 from lit_reason.kernels.paged import PagedAttention
 from lit_reason.sampling.builtin import BuiltinSampler
-from lit_reason.sampling.engine import Engine, Served
+from lit_reason.sampling.decode_step import Served
+from lit_reason.sampling.engine import Engine
 from lit_reason.sampling.sampler import Request, Sampling
 from lit_reason.sampling.scheduler import BlockManager, Scheduler, Sequence
 from tests.devices import DEVICE
