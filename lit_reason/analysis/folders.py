@@ -114,9 +114,16 @@ def _stored_state(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def compare_compressed(
-    folder: Path, margin: float | None = None, columns: Sequence[str] = (), prices: Prices | None = None
+    folder: Path,
+    margin: float | None = None,
+    columns: Sequence[str] = (),
+    prices: Prices | None = None,
+    served: Path | None = None,
 ) -> Comparison:
-    """The one verdict of a `compress` folder, for its summary, its report and its model's card."""
+    """The one verdict of a `compress` folder, for its summary, its report and its model's card.
+
+    `served` holds a server's evaluations, which then take the place of the trained model's.
+    """
     with _stored_state(folder) as state:
         margin = float(state["config"]["margin"]) if margin is None else margin
         prices = prices or stored_prices(state["config"].get("baselines", {}))
@@ -129,6 +136,9 @@ def compare_compressed(
     (base, trained), *others = (both_models(folder / name) for name in (TEST_SET, *begun))
     sizes = {(sum(each.settings.sets.values()), each.settings.samples) for each in (base, trained)}
     require(size is None or sizes == {size}, _unfinished(folder))
+    if served:
+        trained = read_evaluation(served / TEST_SET)
+        others = [(before, read_evaluation(served / name)) for name, (before, _) in zip(begun, others, strict=True)]
     return comparison.compare(base, trained, margin, columns=columns, others=others, look=look, prices=prices)
 
 

@@ -5,8 +5,9 @@ import io
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import matplotlib.style
 import numpy as np
@@ -18,9 +19,10 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from lit_reason.analysis.frontier import Point, on_frontier
 from lit_reason.analysis.intervals import Estimate
 from lit_reason.analysis.metrics import Summary
+from lit_reason.analysis.names import plainly
 from lit_reason.analysis.runs import Run, ScalePoint, Series
-from lit_reason.analysis.slices import Slice
 from lit_reason.analysis.traces import LengthBins, Reflection
+from lit_reason.analysis.wording import measure_of
 from lit_reason.storage.ownership import PNG_METADATA
 from lit_reason.terminal import one_line
 
@@ -37,7 +39,7 @@ _STYLE = {
 }
 _CURVES = {  # title: the columns drawn solid and dashed, and whether they are shares
     "Reward": (["train/reward"], False),
-    "Accuracy (dashed: validation)": (["train/accuracy", "val/accuracy"], True),
+    "{measure} (dashed: validation)": (["train/accuracy", "val/accuracy"], True),
     "Tokens per problem (dashed: validation)": (["train/tokens_per_problem", "val/tokens_per_problem"], False),
     "Entropy": (["train/entropy"], False),
     "Budget in tokens": (["budget/tokens"], False),
@@ -46,12 +48,24 @@ _CURVES = {  # title: the columns drawn solid and dashed, and whether they are s
     "EMA of the pass ratio": (["pass_ratio/ema"], True),
     "Seconds a step": (["time/step"], False),
 }
-_STATES: dict[str, Any] = {  # each has its own marker too, for readers who see no colour
-    "harmed": {"color": "#cf222e", "marker": "X", "label": "harmed"},
-    "held": {"color": "#1a7f37", "marker": "o", "label": "held"},
-    "unresolved": {"color": "0.45", "marker": "s", "label": "too small to tell"},
-}
 _STEADY = ("val/accuracy", "val/tokens_per_problem", "budget/tokens", "pass_ratio/ema")  # drawn without smoothing
+
+
+@dataclass(frozen=True)
+class ChangeAxis:
+    """For the changes in accuracy that a page draws itself."""
+
+    ticks: list[float]
+
+    @classmethod
+    def holding(cls, changes: Sequence[Estimate], margin: float) -> Self:
+        ends = [end for each in changes for end in (each.low, each.value, each.high) if math.isfinite(end)]
+        ends += [-margin, -0.01, 0.01]
+        ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(min(ends), max(ends))
+        return cls([round(float(tick), 9) for tick in ticks])
+
+    def at(self, change: float) -> str:
+        return f"{(change - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]):.1%}"
 
 
 def as_png(draw: Callable[..., Figure]) -> Callable[..., bytes]:
@@ -67,7 +81,7 @@ def as_png(draw: Callable[..., Figure]) -> Callable[..., bytes]:
 
 
 @as_png
-def tradeoff_plot(summaries: Mapping[str, Mapping[str, Summary]], runs: Sequence[Run]) -> Figure:
+def tradeoff_plot(summaries: Mapping[str, Mapping[str, Summary]], runs: Sequence[Run], measure: str) -> Figure:
     """A panel for each set and a point for each evaluation; an arrow joins a run's first and last."""
     sets = list(dict.fromkeys(name for by_set in summaries.values() for name in by_set))
     figure, panels = _panels(len(sets), list(summaries))
@@ -82,7 +96,7 @@ def tradeoff_plot(summaries: Mapping[str, Mapping[str, Summary]], runs: Sequence
             if first in places and last in places:
                 arrow = {"arrowstyle": "->", "color": "0.5", "shrinkA": 6, "shrinkB": 6}
                 panel.annotate("", places[last], places[first], arrowprops=arrow)
-        panel.set(title=_label(name, 40), xlabel="tokens per problem", ylabel="accuracy")
+        panel.set(title=_label(name, 40), xlabel="tokens per problem", ylabel=measure)
         panel.set_xlim(0, panel.get_xlim()[1] * 1.05)
         _as_shares(panel)
     return figure
@@ -90,55 +104,31 @@ def tradeoff_plot(summaries: Mapping[str, Mapping[str, Summary]], runs: Sequence
 
 @as_png
 def frontier_plot(found: Sequence[Point]) -> Figure:
-    """Each kind of free alternative has a colour, and each trained model is a star."""
-    figure = Figure(figsize=(11, 6), layout="constrained")
-    panel, kinds = figure.add_subplot(), list(dict.fromkeys(map(_kind, found)))
+    """The names are in the legend, as points may lie on each other. Each trained model is a star."""
+    known = [each for each in plainly(found) if not math.isnan(each.accuracy.value)]
+    figure = Figure(figsize=(6.4, 4 + 0.22 * math.ceil(len(known) / 2)), layout="constrained")
+    panel = figure.add_subplot()
+    for index, each in enumerate(known):
+        place = each.tokens.value, each.accuracy.value
+        look = _look(index) | ({"markersize": 7} if each.free else {"marker": "*", "markersize": 15})
+        panel.errorbar(*place, _errors([each.accuracy]), _errors([each.tokens]), color=look["color"], lw=0.8, alpha=0.5)
+        panel.plot(*place, ls="", label=_label(each.name, 38), **look)
     free, best = on_frontier([each for each in found if each.free]), on_frontier(found)
-    lines = {"frontier without training": (free, "-")} if len(free) > 1 else {}
-    lines |= {"frontier": (best, "--")} if len(best) > 1 and not all(each.free for each in best) else {}
+    lines = {" the best without training": (free, "-")} if len(free) > 1 else {}
+    lines |= {" the best of all": (best, "--")} if len(best) > 1 and not all(each.free for each in best) else {}
     for name, (line, dashes) in lines.items():
         places = [each.tokens.value for each in line], [each.accuracy.value for each in line]
-        panel.plot(*places, dashes, color="0.45", label=name)
-    known = sorted((each for each in found if not math.isnan(each.accuracy.value)), key=lambda each: each.tokens.value)
-    for number, each in enumerate(known):
-        place, look = (each.tokens.value, each.accuracy.value), _look(kinds.index(_kind(each)))
-        look |= {} if each.free else {"marker": "*", "markersize": 15}
-        panel.errorbar(*place, _errors([each.accuracy]), _errors([each.tokens]), **look, capsize=2, elinewidth=0.7)
-        offset = (5, 6) if number % 2 else (5, -13)  # neighbours take turns, so that their names stay apart
-        panel.annotate(_label(each.name, 40), place, offset, textcoords="offset points", color=look["color"])
-    panel.set(xlabel="tokens per problem", ylabel="accuracy")
-    panel.set_xlim(0, panel.get_xlim()[1] * 1.1)
+        panel.plot(*places, dashes, color="0.45", label=name, zorder=1)
+    panel.set(xlabel="tokens per problem", ylabel=measure_of(found[0].evaluation.settings.task))
+    panel.set_xlim(0, panel.get_xlim()[1] * 1.05)
     _as_shares(panel)
-    if lines:
-        panel.legend(loc="lower right")
+    if known:
+        figure.legend(loc="outside lower center", ncols=2, columnspacing=1, handletextpad=0.2)
     return figure
 
 
 @as_png
-def slices_plot(slices: Sequence[Slice], overall: Estimate, margin: float) -> Figure:
-    figure = Figure(figsize=(11, 1.4 + 0.26 * (len(slices) + 1)), layout="constrained")
-    panel = figure.add_subplot()
-    panel.axvline(0, color="0.3", linewidth=0.8)
-    panel.axvline(-100 * margin, color="#cf222e", linestyle="--", linewidth=1, label="the margin")
-    panel.errorbar(100 * overall.value, 0, xerr=100 * _errors([overall]), color="black", marker="D", capsize=3)
-    for state, look in _STATES.items():
-        if places := [place for place, each in enumerate(slices, 1) if each.state == state]:
-            changes = [slices[place - 1].accuracy_change for place in places]
-            values = [100 * each.value for each in changes]
-            panel.errorbar(values, places, xerr=100 * _errors(changes), linestyle="", capsize=3, **look)
-    names = [f"{_label(each.name, 70)} ({len(each.members):,})" for each in slices]
-    panel.set_yticks(range(len(slices) + 1), ["all problems", *names])
-    panel.set(xlabel="change in accuracy, in points", ylim=(len(slices) + 0.7, -0.7))
-    figure.legend(loc="outside lower center", ncols=4)
-    return figure
-
-
-def _kind(point: Point) -> str:
-    return point.name.partition("_")[0] if point.free else f"trained {point.name}"
-
-
-@as_png
-def training_plot(runs: Sequence[Run]) -> Figure:
+def training_plot(runs: Sequence[Run], measure: str) -> Figure:
     logged = {title: how for title, how in _CURVES.items() if any(set(how[0]) & set(run.metrics) for run in runs)}
     figure, panels = _panels(len(logged), [run.name for run in runs], height=2.6)
     for (title, (columns, shares)), panel in zip(logged.items(), panels, strict=True):
@@ -146,7 +136,7 @@ def training_plot(runs: Sequence[Run]) -> Figure:
             for column, dashes in zip(columns, ("-", "--"), strict=False):
                 if column in run.metrics:
                     _draw_series(panel, run.metrics[column], f"C{index}", dashes, smooth=column not in _STEADY)
-        panel.set(title=title, xlabel="step")
+        panel.set(title=title.format(measure=measure.capitalize()), xlabel="step")
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         if shares:
             _as_shares(panel)
@@ -162,6 +152,7 @@ def scaling_plot(curve: Sequence[ScalePoint]) -> Figure:
     }
     varied = [title for title, (x, _) in axes.items() if len(set(map(x, curve))) > 1] or list(axes)[:1]
     models = list(dict.fromkeys(point.model for point in curve))
+    measure = measure_of(curve[0].scores.evaluation.settings.task)
     grey: Any = {"color": "0.3"} if len(models) > 1 else {}  # then colours stand for the models
     figure = Figure(figsize=(11, 7 + 0.25 * len(models)), layout="constrained")
     for title, (top, bottom) in zip(varied, figure.subplots(2, len(varied), squeeze=False).T, strict=True):
@@ -175,7 +166,7 @@ def scaling_plot(curve: Sequence[ScalePoint]) -> Figure:
                 panel.errorbar(list(map(x, line)), [each.value for each in found], _errors(found), **look)
         keys = [Line2D([], [], ls="", **_look(index) | grey) for index in range(len(others))]
         top.legend(keys, others, ncols=min(len(others), 3), loc="lower center", bbox_to_anchor=(0.5, 1))
-        for panel, name in ((top, "accuracy"), (bottom, "tokens per problem")):
+        for panel, name in ((top, measure), (bottom, "tokens per problem")):
             panel.set(xlabel=title, ylabel=name, xticks=sorted(set(map(x, curve))))
         bottom.set_ylim(bottom=0)
         _as_shares(top)
@@ -213,11 +204,13 @@ def reflection_plot(found: Mapping[str, Reflection]) -> Figure:
 
 
 def _panels(count: int, labels: Sequence[str], height: float = 3.8) -> tuple[Figure, list[Axes]]:
-    columns = 2 if count == 4 else min(count, 3)
-    rows, legend_rows = math.ceil(count / columns), math.ceil(len(labels) / 2)
-    figure = Figure(figsize=(11, rows * height + 0.25 * legend_rows), layout="constrained")
-    keys = [Line2D([], [], ls="", **_look(index)) for index in range(len(labels))]
-    figure.legend(keys, [_label(label, 60) for label in labels], loc="outside lower center", ncols=2)
+    """Two columns, so that a phone can show one. A single label needs no legend."""
+    columns = min(count, 2)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(9, rows * height + 0.25 * math.ceil(len(labels) / 2)), layout="constrained")
+    if len(labels) > 1:
+        keys = [Line2D([], [], ls="", **_look(index)) for index in range(len(labels))]
+        figure.legend(keys, [_label(label, 50) for label in labels], loc="outside lower center", ncols=2)
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
@@ -249,6 +242,7 @@ def _look(index: int) -> dict[str, Any]:
 
 
 def _label(text: str, width: int) -> str:
-    """Shortened at the start, since paths differ at their ends. Matplotlib hides labels that begin with `_`."""
+    """Shortened in the middle, since names differ at their ends. Matplotlib hides labels that begin with `_`."""
     line = one_line(text)
-    return " " + (line if len(line) <= width else "..." + line[3 - width :])
+    kept = (width - 1) // 2
+    return " " + (line if len(line) <= width else f"{line[:kept]}…{line[-kept:]}")

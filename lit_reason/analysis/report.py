@@ -11,6 +11,7 @@ from lit_reason.analysis import comparison, plots, scaling, wording
 from lit_reason.analysis.examples import before_and_after, on_their_own
 from lit_reason.analysis.frontier import Point, points_table, shared_points
 from lit_reason.analysis.metrics import summarise, summary_tables
+from lit_reason.analysis.names import START, plainly
 from lit_reason.analysis.pairing import Unpaired
 from lit_reason.analysis.ranking import against_free, rank
 from lit_reason.analysis.runs import Run
@@ -23,8 +24,6 @@ from lit_reason.storage.ownership import PNG_MARK, require_own
 from lit_reason.terminal import printable
 
 PAGE = "report.html"
-_SLICES_DRAWN = 40
-_FREE_BASE = "the model as it is"
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     autoescape=True,
@@ -33,25 +32,13 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(comparison=comparison, scaling=scaling, wording=wording, worse_listed=50)
+_TEMPLATES.globals.update(comparison=comparison, plots=plots, scaling=scaling, wording=wording)
+_TEMPLATES.globals.update(worse_listed=50, slices_listed=20)
 Contrasts = dict[tuple[str, str], comparison.Comparison]  # by the labels of base and tuned
-Sections = dict[str, list[str | wording.Table]]  # paragraphs and tables, by heading
 
 
-def write_report(
-    runs: list[Run],
-    output: Path,
-    margin: float,
-    columns: Sequence[str] = (),
-    frontier: list[Point] | None = None,
-    sections: Sections | None = None,
-    judged: Contrasts | None = None,
-    title: str = "",
-) -> Path:
-    """Write the page and its plots into `output`, and return the page's path.
-
-    `frontier` and `judged` take the place of the runs' own points and verdicts, and `sections` follow the verdicts.
-    """
+def write_report(runs: list[Run], output: Path, margin: float, columns: Sequence[str] = ()) -> Path:
+    """Write the page and its plots into `output`, and return the page's path."""
     evaluations = {label: evaluation for run in runs for label, evaluation in run.evaluations.items()}
     summaries = {label: summarise(evaluation) for label, evaluation in evaluations.items()}
     scores = {label: score(evaluation) for label, evaluation in evaluations.items()}
@@ -60,20 +47,20 @@ def write_report(
     offered = [run for run in runs if run.baselines]
     require(len(offered) <= 1, "two folders of `baselines` were given: give the one of the starting model")
     free = offered[0].baselines if offered else {}
-    contrasts, notes = (judged, []) if judged else _contrasts(runs, evaluations, free, margin, columns)
-    points, choice = (frontier, None) if frontier else _frontier(runs, free, margin, columns)
+    contrasts, notes = _contrasts(runs, evaluations, free, margin, columns)
+    points, choice = _frontier(runs, free, margin, columns)
+    points = points and plainly(points)
+    measure = wording.measure_of(", ".join(each.settings.task for each in (*evaluations.values(), *free.values())))
     shown: dict[tuple[str, ...], Any] = {labels: before_and_after(result) for labels, result in contrasts.items()}
     alone = [label for label in evaluations if not any(label in labels for labels in contrasts)]
     shown |= {(label,): on_their_own(evaluations[label]) for label in alone}
 
     pictures = {"frontier": plots.frontier_plot(points)} if points else {}
-    for number, result in enumerate(contrasts.values(), 1):
-        if worst := comparison.worst_first(result.verdict.slices)[:_SLICES_DRAWN]:
-            pictures[f"slices-{number}"] = plots.slices_plot(worst, result.verdict.accuracy_change, margin)
     if evaluations:
-        pictures["accuracy-tokens"] = plots.tradeoff_plot({label: sets for label, (_, sets) in summaries.items()}, runs)
+        by_set = {label: sets for label, (_, sets) in summaries.items()}
+        pictures["accuracy-tokens"] = plots.tradeoff_plot(by_set, runs, measure)
     if trained := [run for run in runs if {"train/reward", "train/accuracy"} & run.metrics.keys()]:
-        pictures["training"] = plots.training_plot(trained)
+        pictures["training"] = plots.training_plot(trained, measure)
     scaled = {f"task-scaling-{index}": run for index, run in enumerate((run for run in runs if run.curve), 1)}
     pictures |= {name: plots.scaling_plot(run.curve) for name, run in scaled.items()}
     if bins:
@@ -81,12 +68,14 @@ def write_report(
     if any(found.replies_with_any for found in reflections.values()):
         pictures["reflection"] = plots.reflection_plot(reflections)
 
-    page = _TEMPLATES.get_template("report.html.jinja").render(
-        title=title or ", ".join(run.name for run in runs),
+    return write_page(
+        "report.html.jinja",
+        output,
+        pictures,
+        title=", ".join(run.name for run in runs),
+        measure=measure,
         notes=[note for run in runs for note in run.notes] + notes,
-        pictures={name: base64.b64encode(png).decode() for name, png in pictures.items()},
         contrasts=contrasts,
-        sections=sections or {},
         evaluations=evaluations,
         tables={label: summary_tables(*summary) for label, summary in summaries.items()},
         scaled=scaled,
@@ -96,6 +85,11 @@ def write_report(
         reflections=[[label, *found.cells()] for label, found in reflections.items()],
         examples=shown,
     )
+
+
+def write_page(template: str, output: Path, pictures: dict[str, bytes], **values: object) -> Path:
+    encoded = {name: base64.b64encode(png).decode() for name, png in pictures.items()}
+    page = _TEMPLATES.get_template(template).render(pictures=encoded, **values)
     _require_own_files(output, list(pictures))
     for name, png in pictures.items():
         replace_file(output / f"{name}.png", png)
@@ -145,8 +139,8 @@ def _contrasts(
     labels = [list(run.evaluations) for run in runs if run.evaluations]
     wanted = [(labels[0][-1], later[-1]) for later in labels[1:]] + [(own[0], own[1]) for own in labels if len(own) > 1]
     if free:  # their base serves a run that has no start of its own
-        evaluations = evaluations | {_FREE_BASE: free["base"]}
-        wanted += [(_FREE_BASE, own[0]) for own in labels if len(own) == 1 and not _starts_with_base(runs, free)]
+        evaluations = evaluations | {START: free["base"]}
+        wanted += [(START, own[0]) for own in labels if len(own) == 1 and not _starts_with_base(runs, free)]
     contrasts, notes = {}, []
     for base, tuned in wanted:
         try:

@@ -7,12 +7,11 @@ from pathlib import Path
 from lit_reason.analysis import plots
 from lit_reason.analysis.baselines import flags_of
 from lit_reason.analysis.comparison import Comparison
-from lit_reason.analysis.cost import Prices
 from lit_reason.analysis.examples import before_and_after
 from lit_reason.analysis.frontier import Point, points_table
 from lit_reason.analysis.names import START, TRAINED, plainly
 from lit_reason.analysis.report import write_page
-from lit_reason.analysis.report_tiles import premises, stored_bill, tiles
+from lit_reason.analysis.report_tiles import Bill, premises, tiles
 from lit_reason.analysis.runs import Run, read_metrics
 from lit_reason.analysis.standing import DOES_AS_WELL
 from lit_reason.analysis.verdict import Outcome
@@ -33,14 +32,13 @@ def write_decision(
     tried: Sequence[Point],
     free: str,
     training: Sequence[str],
-    judged: bool = True,
-    prices: Prices | None = None,
+    judged: bool,
+    bill: Bill,
 ) -> Path:
     """`tried` are the free alternatives, and `free` says how the model stands against them.
 
-    Unless `judged`, the result is that of the validation set. `prices` win over those that the run was given.
+    Unless `judged`, the result is that of the validation set.
     """
-    seconds, prices = stored_bill(folder, prices or Prices())
     tried = plainly(tried)
     pictures = {"frontier": plots.frontier_plot(tried)} if len(tried) > 1 else {}
     metrics = {name: each for name, each in read_metrics(folder / "fit").items() if name.partition("/")[2] in _CURVES}
@@ -54,8 +52,8 @@ def write_decision(
         result=result,
         second=second,
         sides=(START, TRAINED),
-        tiles=tiles(result, prices, seconds),
-        premises=premises(prices),
+        tiles=tiles(result, bill),
+        premises=premises(bill.prices),
         checked=list(_checked(result, len(tried) - 1, judged)),
         not_checked=list(_not_checked(result, judged)),
         examples=before_and_after(result),

@@ -25,8 +25,14 @@ class Tile:
     detail: str
 
 
-def stored_bill(folder: Path, given: Prices) -> tuple[float | None, Prices]:
-    """The run's seconds, which an earlier release did not store, and its prices under those that are given."""
+@dataclass(frozen=True)
+class Bill:
+    seconds: float | None  # that the run took. A folder of format 1 does not say
+    prices: Prices
+
+
+def read_bill(folder: Path, given: Prices) -> Bill:
+    """The prices that are given win over the run's."""
     path = folder / "compress.json"
     try:
         state = json.loads(path.read_bytes())
@@ -35,26 +41,27 @@ def stored_bill(folder: Path, given: Prices) -> tuple[float | None, Prices]:
         seconds = state.get("seconds", {}).get("run")
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged: restore it") from error
-    return seconds, replace(stored, **{name: value for name, value in vars(given).items() if value is not None})
+    return Bill(seconds, replace(stored, **{name: value for name, value in vars(given).items() if value is not None}))
 
 
-def tiles(result: Comparison, prices: Prices, seconds: float | None) -> list[Tile]:
+def tiles(result: Comparison, bill: Bill) -> list[Tile]:
     """No money is promised unless the saving is shown."""
+    prices = bill.prices
     hour, output, prompt, requests = prices.or_examples()
     pairs = result.pairs
     before, after = (
         (prompt * side.mean("prompt_tokens") + output * side.tokens) / 1e6 for side in (pairs.base, pairs.tuned)
     )
-    bill = requests * before.mean()
+    monthly = requests * before.mean()
     ratio = pairs.bootstrap().ratio(after, before)
-    saved = Estimate(bill * (1 - ratio.value), bill * (1 - ratio.high), bill * (1 - ratio.low))
-    title = "Saved each month" if prices.output and prices.monthly_requests else "Saved each month (example)"
+    saved = Estimate(monthly * (1 - ratio.value), monthly * (1 - ratio.high), monthly * (1 - ratio.low))
     if is_shown := result.verdict.outcome is Outcome.SHOWN:
-        likely = f"Likely {_money(saved.low)} to {_money(saved.high)}, of a bill of {_money(bill)}."
+        title = "Saved each month" if prices.output and prices.monthly_requests else "Saved each month (example)"
+        likely = f"Likely {_money(saved.low)} to {_money(saved.high)}, of a bill of {_money(monthly)}."
         saving = Tile(title, _money(saved.value), likely)
     else:
-        saving = Tile("Saved each month", "None shown", f"The bill stays at {_money(bill)}.")
-    cost = _cost(seconds, hour, bool(prices.hour), saved.value if is_shown else 0, requests)
+        saving = Tile("Saved each month", "None shown", f"The bill stays at {_money(monthly)}.")
+    cost = _cost(bill.seconds, hour, bool(prices.hour), saved.value if is_shown else 0, requests)
     return [*_measured(result), saving, cost]
 
 

@@ -124,7 +124,7 @@ def _unless_too_early(verdict: Verdict) -> Verdict:
     if not (open_slice := next((each for each in growing if each.may_hide_a_loss), None)):
         return verdict
     finding = f"the replies so far may hide a large loss on {open_slice.name}"
-    return overruled(verdict, finding, "To settle it, let judging go on.")
+    return overruled(verdict, finding, "To settle it, judge more replies.")
 
 
 def _unless_unscored(verdict: Verdict, worst_case: list[Slice]) -> Verdict:

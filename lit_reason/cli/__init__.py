@@ -20,6 +20,7 @@ COMMANDS = {
     "test": ("commands", "the same on --data.test"),
     "scale": ("commands", "measure accuracy and tokens against N and the budget"),
     "export": ("export", "write a Hugging Face model or a PEFT adapter"),
+    "verify": ("verify", "repeat the verdict of a `compress` folder on the model as a server holds it"),
     "predict": ("commands", "answer questions that have no gold, N to a prompt"),
     "serve": ("serve", "run an OpenAI-compatible gateway that packs requests, N to a prompt"),
     "inspect": ("inspect", "show problems as they were read"),

@@ -4,11 +4,14 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from lit_reason.analysis.folders import judged_strength
 from lit_reason.analysis.report import PAGE
 from lit_reason.analysis.wording import strict_json
 from lit_reason.compression.candidate import hand_over
 from lit_reason.compression.findings import read_findings
 from lit_reason.compression.folder import Folder
+from lit_reason.exporting.serving import serving_text
+from lit_reason.exporting.trained import read_trained
 from lit_reason.storage.files import replace_file
 from lit_reason.terminal import printable
 
@@ -41,6 +44,9 @@ def conclude(folder: Folder, margin: float, notes: list[str], sizes: dict[str, i
     """Gives the closing text. verdict.json is written last, so all the rest is there once it is."""
     findings = read_findings(folder.path, margin, training=notes)
     page = findings.write_report(folder.path / "report")
-    model = f"Model: {folder.model}" if hand_over(folder, findings.result) else "No model was exported."
+    model = "No model was exported."
+    if hand_over(folder, findings.result):
+        trained = read_trained(folder.checkpoint, None, folder.trust, judged_strength(folder.path) or 1.0)
+        model = f"Model: {folder.model}\n\n{serving_text(trained, folder.model, folder.path, judged=True)}"
     replace_file(folder.verdict, strict_json(findings.record() | {"split": sizes}) + "\n")
     return printable(f"{findings.text()}\n\nReport: {page}\n{model}")

@@ -16,20 +16,21 @@ from lit_reason.analysis.comparison import (
     describe_pairs,
     verdict_text,
 )
+from lit_reason.analysis.cost import Prices
 from lit_reason.analysis.folders import both_models, judged_strength, rank_compressed, training_notes
-from lit_reason.analysis.frontier import Point, points_table, shared_points
-from lit_reason.analysis.report import Sections, write_report
-from lit_reason.analysis.runs import Run, read_baselines, read_metrics
+from lit_reason.analysis.frontier import Point, shared_points
+from lit_reason.analysis.names import START, TRAINED, plainly
+from lit_reason.analysis.report_decision import write_decision
+from lit_reason.analysis.report_tiles import Bill, read_bill
+from lit_reason.analysis.runs import read_baselines
 from lit_reason.analysis.scores import score
 from lit_reason.analysis.standing import DOES_AS_WELL
-from lit_reason.analysis.verdict import MOST_LEFT_OUT, Outcome
-from lit_reason.analysis.wording import Table, token_words
+from lit_reason.analysis.verdict import MOST_LEFT_OUT
+from lit_reason.analysis.wording import Table
 from lit_reason.compression.rival import against_rival, untested_rival, why_no_rival
 from lit_reason.errors import UserError, require
 from lit_reason.storage.evaluation import Evaluation, evaluation_folders
 from lit_reason.terminal import one_line, table
-
-_START, _TRAINED = "starting model", "trained model"
 
 
 def require_showable(base: Evaluation) -> None:
@@ -57,6 +58,7 @@ class Findings:
     second: Comparison | None  # on --data.test
     training: list[str]  # how it ended, and what was judged
     judged: bool  # if not, `result` and `points` are those of the validation set
+    bill: Bill
 
     @property
     def _headline(self) -> list[str]:
@@ -85,25 +87,17 @@ class Findings:
         }
 
     def write_report(self, output: Path) -> Path:
-        sections: Sections = {"How the checkpoint was chosen": [*self.training]}
-        if self.second:
-            sections["The second set"] = self._second_set()
-        where = "At most one of them is put on the test set. These are the results on the validation set:"
-        sections["The free alternatives"] = [self.free, where, points_table(self.tried, self.tried[0])]
-        # The running pass ratio is DeepCompress's, and its fall from 1 looks like a loss of accuracy.
-        metrics = {name: each for name, each in read_metrics(self.folder / "fit").items() if "pass_ratio/" not in name}
-        runs = [
-            Run(_START, {_START: self.result.base}, {}, [], [], self._headline),
-            Run(_TRAINED, {_TRAINED: self.result.tuned}, metrics, [], [], []),
-        ]
-        judged = {(_START, _TRAINED): self.result}
-        return write_report(runs, output, self.result.margin, (), self.points, sections, judged, self._title())
-
-    def _title(self) -> str:
-        settings, verdict = self.result.base.settings, self.result.verdict
-        shown = verdict.outcome is Outcome.SHOWN
-        finding = token_words(verdict.token_ratio.value) if shown else verdict.outcome.name.lower()
-        return f"{Path(settings.policy).name} on {', '.join(settings.sets)}: {finding}"
+        return write_decision(
+            self.folder,
+            output,
+            self.result,
+            second=self.second,
+            tried=self.tried,
+            free=self.free,
+            training=self.training,
+            judged=self.judged,
+            bill=self.bill,
+        )
 
     def _second_set(self) -> list[str | Table]:
         if not self.second:
@@ -113,27 +107,32 @@ class Findings:
 
 
 def read_findings(
-    folder: Path, margin: float | None, columns: Sequence[str] = (), training: list[str] | None = None
+    folder: Path,
+    margin: float | None,
+    columns: Sequence[str] = (),
+    training: list[str] | None = None,
+    prices: Prices | None = None,
 ) -> Findings:
-    """Without `training`, those notes are taken from the stored verdict."""
-    ranking = rank_compressed(folder, margin, columns)
+    """Without `training`, those notes are taken from the stored verdict. `prices` win over the run's."""
+    bill = read_bill(folder, prices or Prices())
+    _, output_price, input_price, _ = bill.prices.or_examples()
+    ranking = rank_compressed(folder, margin, columns, (input_price, output_price))
     result = ranking.comparison
     training = training_notes(folder, result) if training is None else training
     result.notes.extend(training)
     free = read_baselines(folder / "free")
     tried = shared_points(free, {})
     judged = judged_strength(folder) is not None
-    standing = (None if judged else untested_rival(free, result.margin)) or why_no_rival(*tried)
+    standing = (None if judged else untested_rival(free, result.margin)) or why_no_rival(*plainly(tried))
     if result.standing:
-        base, rival, trained = ranking.points
+        base, rival, trained = plainly(ranking.points)
         standing = against_rival(base, rival, trained, result.margin)
     # A missing alternative flatters training.
     if begun := [each.name for each in evaluation_folders(folder / "free", ["baselines/*"]) if each.name not in free]:
         standing += f" Too costly to measure (see --baselines.allowance): {', '.join(begun)}."
     second = compare(*both_models(folder / "test"), result.margin) if (folder / "test" / "base").is_dir() else None
-    return Findings(folder, result, ranking.points, tried, standing, second, training, judged)
+    return Findings(folder, result, ranking.points, tried, standing, second, training, judged, bill)
 
 
 def _tables(result: Comparison) -> list[Table]:
-    (_, *rows), *others = comparison_tables(result)
-    return [[["", _START, _TRAINED, "change"], *rows], *others]
+    return comparison_tables(result, names=(START, TRAINED))

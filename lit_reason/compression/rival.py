@@ -6,6 +6,7 @@ from lit_reason.analysis.baselines import flags_of
 from lit_reason.analysis.choosing import has_collapsed, is_within, likeliest_rival
 from lit_reason.analysis.comparison import compare
 from lit_reason.analysis.frontier import Point, shared_points
+from lit_reason.analysis.names import plainly
 from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.standing import DOES_AS_WELL, standing_against
 from lit_reason.analysis.verdict import Outcome
@@ -32,10 +33,10 @@ def untested_rival(free: Mapping[str, Evaluation], margin: float) -> str | None:
     """For a run that puts nothing on the test set: the alternative that its user could try in place of training."""
     if not (name := choose_rival(free, 0, margin)):
         return None
-    base, rival = shared_points({"base": free["base"], name: free[name]}, {})
+    base, rival = plainly(shared_points({"base": free["base"], name: free[name]}, {}))
     change, tokens = Pairs(base.scores, rival.scores).changes()
     return (
-        f"The most promising free alternative is {name} ({flags_of(rival, base)}). On the validation set: "
+        f"The most promising free alternative is {rival.name} ({flags_of(rival, base)}). On the validation set: "
         f"{_measure(base)} {points(change)}, tokens {relative(tokens)}. Confirm that on other problems."
     )
 

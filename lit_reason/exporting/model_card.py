@@ -15,9 +15,15 @@ from lit_reason.analysis.verdict import DEFAULT_MARGIN, Outcome, overruled
 from lit_reason.analysis.wording import counted, describe_protocol
 from lit_reason.errors import UserError
 from lit_reason.exporting.fidelity import Fidelity
+from lit_reason.exporting.serving import OLLAMA_URL, OWN_TASK, QUESTION, Serving
 from lit_reason.exporting.trained import Trained
 from lit_reason.storage.settings_file import SETTINGS_FILE
 from lit_reason.terminal import printable
+
+_NOTES = {
+    "llama.cpp": "The converter is in llama.cpp's source, so give its path on your machine.",
+    "Ollama": f"Ollama listens at {OLLAMA_URL}. The Modelfile's template takes no tools.",
+}
 
 
 def model_card(trained: Trained, fidelity: Fidelity, adapter: bool, dtype: str) -> str:
@@ -25,17 +31,20 @@ def model_card(trained: Trained, fidelity: Fidelity, adapter: bool, dtype: str) 
     header |= {} if Path(trained.source.base).is_dir() else {"base_model": trained.source.base}
     kind = "A LoRA adapter" if adapter else "A whole model"
     quantised = "Load its base in NF4." if adapter else "Its weights are the dequantised ones, with the adapter added."
+    serving = Serving(trained)
     sections = [
         f"---\n{yaml.safe_dump(header | {'tags': ['lit-reason']})}---",
-        "# A reasoning model trained with lit-reason",
-        f"{kind} in {dtype}, after {counted(trained.step, 'step')} of training."
+        f"# {serving.name}",
+        f"{kind} in {dtype}, after {counted(trained.step, 'step')} of training with lit-reason to spend fewer tokens."
         + (f" It holds {trained.strength:g} times the trained change." if trained.strength != 1 else "")
         + (f" It was trained on a base in 4 bits. {quantised}" if trained.settings.nf4 else ""),
         "## Results",
         *_results(trained),
+        "## Serving",
+        *_serving(serving, adapter),
         "## Prompt",
         "It was trained on prompts of this form. `generation_config.json` holds its sampling settings and stop tokens.",
-        _as_text(trained.encoder.render(trained.chat("YOUR PROBLEM"))),
+        _as_text(trained.encoder.render(trained.chat(QUESTION))),
         "To measure it on your own problems, with this folder as MODEL:",
         _as_text(f"lit-reason validate --config MODEL/{SETTINGS_FILE} --policy.name=MODEL --data.val=FILE"),
         "To answer questions with this prompt:",
@@ -46,6 +55,26 @@ def model_card(trained: Trained, fidelity: Fidelity, adapter: bool, dtype: str) 
         " ".join(fidelity.lines()),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _serving(serving: Serving, adapter: bool) -> list[str]:
+    sections = serving.sections(Path(), adapter, Path("RUN"), Path("ADAPTER"))
+    if not sections:
+        return ["vLLM cannot serve this adapter as it was trained. Export the run again without `--adapter`."]
+    parts = ["Run these in this folder. RUN stands for what was exported: a folder of `compress`, or a checkpoint."]
+    for title, lines in sections.items():
+        parts += [f"### {title}", *([_NOTES[title]] if title in _NOTES else []), _as_text("\n".join(lines), "sh")]
+    wording = "It learned under this wording, so keep it. " if serving.is_worded else ""
+    if serving.trained.has_own_task_class:
+        wording += f"{OWN_TASK} "
+    return [
+        *parts,
+        "### Asking it",
+        f"{wording}A chat of your own goes as it did in training, with its system message and earlier turns.",
+        _as_text(serving.request(), "sh"),
+        "Quantising changes a model. If RUN is a folder of `compress`, this repeats its verdict on the server:",
+        _as_text(serving.verification(Path("RUN")), "sh"),
+    ]
 
 
 def _results(trained: Trained) -> list[str]:
@@ -97,7 +126,7 @@ def _method(config: dict[str, Any]) -> dict[str, Any]:
     return {"policy": config["policy"], "data": data, **methods, **{name: config[name] for name in groups}}
 
 
-def _as_text(text: str) -> str:
+def _as_text(text: str, language: str = "text") -> str:
     """A code block that nothing inside it can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{printable(text).rstrip()}\n{fence}"
+    return f"{fence}{language}\n{printable(text).rstrip()}\n{fence}"

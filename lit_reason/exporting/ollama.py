@@ -8,8 +8,9 @@ from lit_reason.grading.prompt_format import PromptEncoder
 from lit_reason.records import Chat
 
 _FIRST, _LAST = "first", "last"  # in place of a role, before and after the turns
-_CHATS = (["user"], ["system", "user"], ["user", "assistant", "user"])
-_LONG_CHAT = ["system", "user", "assistant", "user", "assistant", "user"]
+# The joints are read from the short chats, and must then give the long one too.
+_CHATS = ("user", "system user", "user assistant user", "system user assistant user assistant user")
+_RARE_CHATS = ("assistant user", "system assistant user", "user system user", "user assistant system user")
 _MARK = "probe-turn"
 Joints = dict[tuple[str, str], str]  # by two roles, the text between their turns
 
@@ -31,18 +32,26 @@ def modelfile(
 
 
 def joints_of(encoder: PromptEncoder) -> Joints | None:
-    """They are read from short chats, and must then give a long one too."""
     joints: Joints = {}
-    with suppress(UserError, ValueError):  # the template refuses a chat, or leaves a turn out
-        for roles in (*_CHATS, _LONG_CHAT):
-            chat = Chat([{"role": role, "content": _MARK} for role in roles], encoder.wording.thinking)
-            text = encoder.render(chat)
-            if encoder.bos:  # Ollama adds it
-                text = text.removeprefix(encoder.tokenizer.bos_token)
-            neighbours = zip([_FIRST, *roles], [*roles, _LAST], strict=True)
-            for pair, joint in zip(neighbours, text.split(_MARK), strict=True):
-                if joints.setdefault(pair, joint) != joint:
-                    return None
+    for chat in _CHATS:
+        if not (found := _with_chat(joints, chat.split(), encoder)):
+            return None
+        joints = found
+    for chat in _RARE_CHATS:  # many templates refuse these, so nothing like them was judged
+        joints = _with_chat(joints, chat.split(), encoder) or joints
+    return joints
+
+
+def _with_chat(known: Joints, roles: list[str], encoder: PromptEncoder) -> Joints | None:
+    joints = dict(known)
+    with suppress(UserError, ValueError):  # the template refuses the chat, or leaves a turn out
+        text = encoder.render(Chat([{"role": role, "content": _MARK} for role in roles], encoder.wording.thinking))
+        if encoder.bos:  # Ollama adds it
+            text = text.removeprefix(encoder.tokenizer.bos_token)
+        neighbours = zip([_FIRST, *roles], [*roles, _LAST], strict=True)
+        for pair, joint in zip(neighbours, text.split(_MARK), strict=True):
+            if joints.setdefault(pair, joint) != joint:
+                return None
         return joints
     return None
 

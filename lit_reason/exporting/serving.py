@@ -11,11 +11,12 @@ from typing import Any
 from lit_reason.exporting.ollama import modelfile
 from lit_reason.exporting.served_template import served_switches, served_template
 from lit_reason.exporting.trained import Trained
-from lit_reason.records import EvalSample, Message
+from lit_reason.records import Message
 from lit_reason.sampling.vllm_launch import LORA_RANKS
 from lit_reason.terminal import printable
 
 QUESTION = "YOUR QUESTION"
+OWN_TASK = "If your own task class words the prompt, clients must word it so too."
 URL, OLLAMA_URL = "http://127.0.0.1:8000/v1", "http://127.0.0.1:11434/v1"
 _ADDRESS = ("--host", "127.0.0.1", "--port", "8000")  # vLLM would listen on every network
 _TEMPLATE_FILE, _MODELFILE, _GGUF_FILE = "served_template.jinja", "Modelfile", "model.gguf"
@@ -52,15 +53,14 @@ class Serving:
             if text:
                 (folder / name).write_text(text, encoding="utf-8")
 
-    def sections(self, folder: Path, adapter: bool, run: str, adapter_folder: Path) -> dict[str, list[str]]:
+    def sections(self, folder: Path, adapter: bool, run: Path, adapter_folder: Path) -> dict[str, list[str]]:
         """By title. `run` is what a merged model was exported from, and `adapter_folder` is a place for its adapter."""
         if adapter:
             found = {"vLLM": self.vllm_adapter(folder)}
         else:
             found = {"vLLM": self.vllm(folder), "llama.cpp": self.llama_cpp(folder), "Ollama": self.ollama(folder)}
             if lines := self.vllm_adapter(adapter_folder):
-                exporting = _line("lit-reason", "export", run, "--adapter", f"--output={adapter_folder}")
-                found["vLLM, as an adapter on the starting model"] = [exporting, *lines]
+                found["vLLM, as an adapter on the starting model"] = [self._exporting(run, adapter_folder), *lines]
         return {title: lines for title, lines in found.items() if lines}
 
     def vllm(self, folder: Path) -> list[str]:
@@ -78,7 +78,8 @@ class Serving:
 
     def llama_cpp(self, folder: Path) -> list[str]:
         encoder, protocol = self.trained.encoder, self.trained.config["eval"]
-        flags = ["--model", folder / _GGUF_FILE, "--alias", self.name, *_ADDRESS, "--ctx-size", self._context()]
+        flags = ["--model", folder / _GGUF_FILE, "--alias", self.name, *_ADDRESS, "--jinja"]
+        flags += ["--ctx-size", self._context(), "--parallel", 1]  # more requests at once would share that context
         flags += ["--temp", protocol["temperature"], "--top-p", protocol["top_p"], "--samplers", "temperature;top_p"]
         if served_template(encoder):
             flags += ["--chat-template-file", folder / _TEMPLATE_FILE]
@@ -99,10 +100,17 @@ class Serving:
         body = {"model": self.name, "messages": self.messages}
         body |= {name: self.trained.config["eval"][name] for name in ("temperature", "top_p")}
         header = "Content-Type: application/json"
-        return _line("curl", f"{URL}/chat/completions", "-H", header, "-d", json.dumps(body, ensure_ascii=False))
+        return _line("curl", f"{URL}/chat/completions", "-H", header, "-d", json.dumps(body))
 
-    def verification(self, run: str) -> str:
+    def verification(self, run: Path) -> str:
         return _line("lit-reason", "verify", run, f"--sampler.urls={URL}", f"--sampler.model={self.name}")
+
+    def _exporting(self, run: Path, folder: Path) -> str:
+        trained = self.trained
+        flags = ["--adapter", f"--strength={trained.strength}", f"--output={folder}"]
+        if trained.settings.name != trained.config["policy"]["name"]:
+            flags.append(f"--base={trained.settings.name}")
+        return _line("lit-reason", "export", run, *flags)
 
     def _vllm_flags(self, folder: Path) -> list[Any]:
         encoder = self.trained.encoder
@@ -119,6 +127,8 @@ class Serving:
         return flags
 
     def _modelfile(self) -> str | None:
+        if self.trained.uses_tools:
+            return None
         protocol = self.trained.config["eval"]
         parameters = {"num_ctx": self._context(), "num_predict": self.trained.config["budget"]["eval_tokens"]}
         parameters |= {"temperature": protocol["temperature"], "top_p": protocol["top_p"]}
@@ -132,30 +142,28 @@ class Serving:
 
     def _context(self) -> int:
         """Room for the limit on a reply, and for twice the longest prompt of a validation."""
-        prompt = max([_LEAST_PROMPT, *(2 * row.prompt_tokens * row.prompt_size for row in self._rows())])
+        prompt = max([_LEAST_PROMPT, *(2 * row.prompt_tokens * row.prompt_size for row in self.trained.replies)])
         wanted = 1024 * math.ceil((prompt + self.trained.config["budget"]["eval_tokens"]) / 1024)
         return min(wanted, self.trained.source.context_window)
 
     def _always_thinks(self) -> bool:
         """A parser takes all of a reply with no `</think>` for thinking, and leaves the client no answer."""
-        replies = [row.response for row in self._rows() if row.response and not row.truncated]
+        replies = [row.response for row in self.trained.replies if row.response and not row.truncated]
         is_token = "</think>" in self.trained.source.tokenizer.get_added_vocab()
         return bool(replies) and is_token and all("</think>" in reply for reply in replies)
-
-    def _rows(self) -> list[EvalSample]:
-        evaluation = self.trained.after or self.trained.before
-        return [row for rows in evaluation.sets.values() for row in rows] if evaluation else []
 
 
 def serving_text(trained: Trained, folder: Path, run: Path, *, adapter: bool = False, judged: bool = False) -> str:
     """For the end of a command. `judged` says that `run` is a folder of `compress`."""
     serving = Serving(trained)
-    sections = serving.sections(folder, adapter, str(run), folder.with_name(f"{folder.name}-adapter"))
+    sections = serving.sections(folder, adapter, run, folder.with_name(f"{folder.name}-adapter"))
     blocks = {f"To serve it with {title}:": lines for title, lines in sections.items()}
     if serving.is_worded:
         blocks["It learned under this wording, so clients must use it too:"] = [serving.request()]
+    if trained.has_own_task_class:
+        blocks[OWN_TASK] = []
     if judged:
-        blocks[f"To repeat the verdict on the server (Ollama's is {OLLAMA_URL}):"] = [serving.verification(str(run))]
+        blocks[f"To repeat the verdict on the server (Ollama's is {OLLAMA_URL}):"] = [serving.verification(run)]
     return printable("\n".join("\n  ".join([title, *lines]) for title, lines in blocks.items()))
 
 
@@ -165,4 +173,6 @@ def _conversion(folder: Path) -> str:
 
 
 def _line(*words: object) -> str:
-    return shlex.join(map(str, words))
+    """A path that starts with a dash would be read as a flag."""
+    texts = (f"./{word}" if isinstance(word, Path) and str(word).startswith("-") else str(word) for word in words)
+    return shlex.join(texts)

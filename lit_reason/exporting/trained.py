@@ -1,5 +1,6 @@
 """What a checkpoint says of its run, read before any weights are loaded."""
 
+import json
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch import Tensor
 from lit_reason.errors import UserError, require
 from lit_reason.grading.prompt_format import PromptEncoder
 from lit_reason.model.source import ModelSource, read_source, tokenizer_fingerprint, weights_fingerprint
-from lit_reason.records import Chat, Problem
+from lit_reason.records import Chat, EvalSample, Problem
 from lit_reason.runs.changes import stored_holdout, warn_of_changes
 from lit_reason.settings import PolicySettings
 from lit_reason.storage.checkpoint_file import read_checkpoint
@@ -21,7 +22,7 @@ from lit_reason.storage.run_folder import RunFolder
 from lit_reason.storage.trust import Trust, is_own
 from lit_reason.stored_config import build
 from lit_reason.tasks import Task
-from lit_reason.tasks.choosing import BUILT_IN, make_task
+from lit_reason.tasks.choosing import BUILT_IN, FUNCTION, make_task
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +38,30 @@ class Trained:
     encoder: PromptEncoder
     trained_on: str  # the fingerprint of the starting weights, where it is known
     before: Evaluation | None  # of step 0, if the checkpoint still lies in its run folder
-    after: (
-        Evaluation | None
-    )  # of this step. A run evaluates only its whole change, so there is none at another strength
+    validation: Evaluation | None  # of this step's whole change
     is_own: bool  # the user trained it here, so its export may name the same code
     strength: float  # how many times the trained change it stands for
+
+    @property
+    def after(self) -> Evaluation | None:
+        """A run evaluates only its whole change, so there is none at another strength."""
+        return self.validation if self.strength == 1 else None
+
+    @property
+    def replies(self) -> list[EvalSample]:
+        """Of both validations."""
+        return [row for each in (self.before, self.validation) if each for rows in each.sets.values() for row in rows]
+
+    @property
+    def uses_tools(self) -> bool:
+        """In episodes, or in the chats of its data."""
+        in_data = any("role" not in part for row in self.replies for part in json.loads(row.context or "[]"))
+        return in_data or any(map(self.config["task"].get, ("tools", "environment")))
+
+    @property
+    def has_own_task_class(self) -> bool:
+        name = self.config["task"]["name"]
+        return name not in BUILT_IN and not name.startswith(FUNCTION)
 
     def require_starting_weights(self) -> None:
         """An export is checked against the checkpoint on these same weights, so that check cannot find wrong ones."""
@@ -83,7 +103,7 @@ def read_trained(path: Path, base: str | None, trust: Trust, strength: float = 1
         config["data"]["holdout_by"] = holdout.by
     trained_on = checkpoint.get("made_by", {}).get("weights") or _weights_before_move(name, base)
     before = _evaluation(path, name, 0)
-    after = _evaluation(path, name, step) if strength == 1 else None
+    after = _evaluation(path, name, step)
     weights = checkpoint["state_dict"]
     return Trained(path, step, config, weights, settings, source, encoder, trained_on, before, after, own, strength)
 

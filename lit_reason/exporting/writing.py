@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
 
+from lit_reason.exporting.serving import Serving
 from lit_reason.exporting.tokenizer_files import write_tokenizer
 from lit_reason.exporting.trained import Trained
 from lit_reason.model.saving import copy_files, naming_write_errors
@@ -36,11 +37,12 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def write_settings(trained: Trained, folder: Path, adapter: bool) -> None:
-    """The tokenizer with its chat template, and the run's evaluation settings for `generate` and for `validate`."""
+    """The tokenizer, and the run's evaluation settings for `generate`, for servers and for `validate`."""
     write_tokenizer(trained.source.tokenizer, folder)
     if not adapter:
         _complete_from_base(trained.source, folder)
     _generation_config(trained).save_pretrained(folder)
+    Serving(trained).write_files(folder, adapter)
     settings = {name: trained.config[name] for name in ("task", "prompt", "eval", "grader")}
     budget = trained.config["budget"]
     forcing = ("force_answer", "answer_tokens") if budget.get("force_answer") else ()

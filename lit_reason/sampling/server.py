@@ -98,8 +98,9 @@ class ServerSampler(Sampler):
         model = self.model or (first[0] if len(first) == 1 else name)
         for url, names in listed.items():
             # A host of many models knows aliases, and refuses a wrong name. A server of one may answer to any.
+            # Ollama lists a name with its tag.
             require(
-                model in names or (self.model and len(names) > 1),
+                model in names or f"{model}:latest" in names or (self.model and len(names) > 1),
                 f"{url} does not serve {model!r} but {one_line(', '.join(names), 200)}: "
                 "set --sampler.model to the right one, which every replica must serve",
             )

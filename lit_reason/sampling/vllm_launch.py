@@ -21,7 +21,7 @@ from lit_reason.model.shards import own_part
 from lit_reason.sampling.vllm_process import HOST, Server
 from lit_reason.sampling.vllm_weights import adapter_rank
 
-_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that vLLM takes
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that vLLM takes
 _OWN_SHARE = 0.9  # of a GPU's memory, where vLLM has it to itself
 _MARGIN = 0.1  # of a shared GPU's memory stays free
 _CPU_SHARE = 0.3  # of the machine's memory
@@ -170,8 +170,8 @@ def _flags(needs: Needs, on_gpus: bool) -> list[str]:
     ]
     if not needs.lora_rank:
         return flags
-    require(needs.lora_rank <= _LORA_RANKS[-1], f"vLLM takes no --policy.lora_rank above {_LORA_RANKS[-1]}: lower it")
-    return [*flags, "--enable-lora", f"--max-lora-rank={min(r for r in _LORA_RANKS if r >= needs.lora_rank)}"]
+    require(needs.lora_rank <= LORA_RANKS[-1], f"vLLM takes no --policy.lora_rank above {LORA_RANKS[-1]}: lower it")
+    return [*flags, "--enable-lora", f"--max-lora-rank={min(r for r in LORA_RANKS if r >= needs.lora_rank)}"]
 
 
 def _free_ports(count: int) -> list[int]:

@@ -276,7 +276,7 @@ class Collector:
 
     def _request(self, chat: Chat, seed: int, group_size: int, limit_for: Callable[[int], int]) -> Request:
         sent = self.encoder.as_sent(chat) if isinstance(self.encoder, ChatEncoder) else None
-        tokens = np.array([] if sent else self.encoder.encode(chat), dtype=np.int32)
+        tokens = np.array(self.encoder.encode(chat), dtype=np.int32)
         seeds = tuple(derive_seed(seed, member) for member in range(group_size))
         return Request(tokens, seeds, limit_for(len(tokens)), sent)
 

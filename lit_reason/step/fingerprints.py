@@ -42,7 +42,7 @@ def of_checkpoint(path: Any) -> dict[str, str]:
 def of_problems(sets: Mapping[str, list[Problem]], collector: Collector) -> str:
     """Where a task may read other columns than the gold, the whole row counts."""
     return _digest(
-        (p.question, p.gold, p.context, p.difficulty, dict(p.row) if _reads_rows(collector.task_of(p)) else None)
+        (p.question, p.gold, p.context, p.difficulty, dict(p.row) if reads_rows(collector.task_of(p)) else None)
         for problems in sets.values()
         for p in problems
     )
@@ -69,7 +69,7 @@ def _is_built_in(task: Task) -> bool:
     return type(task) in BUILT_IN.values()
 
 
-def _reads_rows(task: Task) -> bool:
+def reads_rows(task: Task) -> bool:
     return bool(task.rules or task.tool_use) or not _is_built_in(task)
 
 

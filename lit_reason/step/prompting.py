@@ -21,6 +21,9 @@ class ChatEncoder(PromptEncoder):
     def as_sent(self, chat: Chat) -> Chat:
         return replace(chat, messages=with_users_text(chat.messages, without_control_tokens))
 
+    def encode(self, chat: Chat) -> list[int]:
+        return []
+
 
 def read_model(name: str, sampler: Sampler) -> ModelSource:
     """As much of the model as the sampler needs."""

@@ -66,6 +66,7 @@ def export(
     import transformers
 
     from lit_reason.exporting.exporter import SERVED_TYPE, export_model
+    from lit_reason.exporting.serving import serving_text
     from lit_reason.exporting.trained import read_trained
 
     if not sys.stderr.isatty():
@@ -76,4 +77,6 @@ def export(
     kind = "an adapter" if adapter else "a merged model"
     dialled = "" if trained.strength == 1 else f" at strength {trained.strength:g}"
     saved = printable(f"Saved step {trained.step}{dialled} as {kind} in {output}")
-    return Exported(folder, "\n".join([*fidelity.lines(), saved]))
+    judged = (path / STATE_FILE).is_file() and judged_strength(path) is not None
+    serving = serving_text(trained, Path(output).expanduser(), path, adapter=adapter, judged=judged)
+    return Exported(folder, "\n".join([*fidelity.lines(), saved, "", serving]))

@@ -111,7 +111,7 @@ def test_the_report_draws_the_frontier_and_gives_each_runs_standing(free, store,
     main(["report", *map(str, [free, *runs]), f"--output={tmp_path / 'page'}"])
     page = (tmp_path / "page/report.html").read_text()
     assert "ahead of the best free alternative, a mix of brief (75%) and base (25%)" in page
-    assert "&lt;i&gt;a was chosen from 2 runs" in page and "<i>" not in page and "forced_50" in page
+    assert "&lt;i&gt;a was chosen from 2 runs" in page and "<i>" not in page and "answer after 50 tokens" in page
     assert (tmp_path / "page/frontier.png").exists()
 
 

@@ -54,7 +54,7 @@ def test_a_report_is_one_page_with_its_plots_and_text_stays_text(run):
     main(["report", str(run)])
     page = Page((run / "report/report.html").read_text(encoding="utf-8"))
     plots = {file.stem: file.read_bytes() for file in (run / "report").glob("*.png")}
-    assert set(plots) == {"slices-1", "accuracy-tokens", "training", "length-bins", "reflection"}
+    assert set(plots) == {"accuracy-tokens", "training", "length-bins", "reflection"}
     assert {base64.b64decode(source.removeprefix("data:image/png;base64,")) for source in page.sources} == {
         *plots.values()
     }

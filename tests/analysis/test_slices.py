@@ -251,7 +251,7 @@ def test_a_compress_folder_has_one_verdict_in_which_other_skills_have_a_say(comp
     main(["report", str(compressed)])
     page = (compressed / "report/report.html").read_text()
     assert record["reasons"][0] in page and "tiny on sums: worse" in page
-    assert (compressed / "report/slices-1.png").is_file()
+    assert 'class="slice harmed"' in page and "None shown" in page
     with pytest.raises(UserError, match="give it alone"):
         compare(compressed, compressed / "judging/base")
 

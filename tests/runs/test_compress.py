@@ -171,7 +171,7 @@ def test_from_python_a_run_that_changes_nothing_shows_nothing(dawdler, tmp_path,
     monkeypatch.setattr("lit_reason.workflows.compressing.measuring._FREE_SHARE", 100)  # to try them under any limit
     result = compress(dawdler, rows, time_limit="1s", **options)
     assert "no checkpoint saved tokens" in result.summary
-    assert "The most promising free alternative is forced_1" in result.summary
+    assert "The most promising free alternative is made to answer after 1 token" in result.summary
     assert (result.verdict, result.model, result.folder) == ("inconclusive", None, tmp_path)
     assert "Training ended after 1 step, to leave time to judge." in result.summary
     assert result.report.is_file()

@@ -1,11 +1,13 @@
-"""Whole runs on the `vllm` on the PATH. A start takes most of a minute, so there are three."""
+"""Whole runs on the `vllm` on the PATH. A start takes most of a minute, so there are four."""
 
 import contextlib
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +16,7 @@ import httpx
 import numpy as np
 import pytest
 from lightning.pytorch import Trainer
+from transformers import AutoTokenizer
 
 from lit_reason import BudgetEnforcer, ProblemDataModule, ReasoningModule
 from lit_reason.sampling.sampler import Workload
@@ -183,3 +186,28 @@ def test_a_launched_server_is_killed_and_then_the_trainer(model, url):
     resumed = {"sampler__launch": "false", "sampler__urls": url, "trainer__max_steps": steps}
     lit_reason("fit", "--config=vllm", ckpt_path="last", output="run", **resumed)
     assert [(row["step"], row["train/updates"]) for row in read_metrics("run")] == [(n + 1, 1) for n in range(steps)]
+
+
+def test_an_export_is_served_with_its_cards_commands_and_verified(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures/released", tmp_path / "copy"))
+    lit_reason("export", "compress", output="served")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    card = Path("served/README.md").read_text().replace(":8000/", f":{port}/").replace("--port 8000", f"--port {port}")
+
+    def command(start):
+        return shlex.split(re.search(f"(?m)^{start} .*", card)[0].replace(" RUN ", " compress "))
+
+    with subprocess.Popen(command("vllm serve"), cwd="served", start_new_session=True) as server:
+        try:
+            capsys.readouterr()
+            lit_reason(*command("lit-reason verify")[1:], "--json", sampler__patience=600)
+            _, url, *_, body = command("curl")
+            reply = httpx.post(url, json=json.loads(body) | {"return_token_ids": True}, trust_env=False).json()
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+    record = json.loads(capsys.readouterr().out)
+    assert record["verdict"] == "shown" and "as many tokens as the one that was judged" in record["notes"][-1]
+    judged = "<|start|>system\nGo.<|end|>\n<|start|>user\nProblem 1: YOUR QUESTION<|end|>\n<|start|>assistant\n"
+    assert reply["prompt_token_ids"] == AutoTokenizer.from_pretrained("model").encode(judged)
+    assert reply["choices"][0]["message"]["content"].endswith("Answer1: \\boxed{7}")
