@@ -103,7 +103,8 @@ class _Pruner:
 
     def _if_needless(self, number: int, draft: _Draft, shorter: Group, logprobs: np.ndarray) -> _Draft | None:
         tokens = shorter.rollouts[0].tokens
-        later = shared_prefix_length([tokens[::-1], draft.tokens[::-1]])  # the stop token at least
+        earlier = shared_prefix_length([tokens[:-1], draft.tokens])
+        later = shared_prefix_length([tokens[earlier:][::-1], draft.tokens[::-1]])  # the stop token at least
         sure = logprobs >= _SURE
         sure[-later:] = draft.sure[-later:]
         # A change of wording or layout is no loss. Only the passage's own words and the answer are at stake.
