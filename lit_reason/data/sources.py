@@ -97,7 +97,7 @@ class OpenSource:
         self.count: int | None = None  # K
         self.unrated: tuple[float, ...] = ()  # difficulties that stand for "not rated"
         if isinstance(source, str | os.PathLike):
-            self.location, parts, self.count = _parse(source if isinstance(source, str) else os.path.abspath(source))
+            self.location, parts, self.count = parse_source(source if isinstance(source, str) else os.path.abspath(source))
             table = self._open(parts, training, encoding)
         else:
             table = read_loaded(source, training)
@@ -107,7 +107,7 @@ class OpenSource:
         # A single part is a split if it has a split's usual name, and else a config.
         config, split, *_ = (None, *parts) if ":".join(parts) in SPLITS else (*(p or None for p in parts), None, None)
         location, path = self.location, Path(os.path.expanduser(self.location))
-        self.name = _safe_name(
+        self.name = safe_name(
             without_gz(path).stem if os.path.isfile(path) else Path(os.path.abspath(path)).name, *parts
         )
         if location == "generated":
@@ -117,7 +117,7 @@ class OpenSource:
             require(not parts, "stories has no splits or configs: write stories, and validate on holdout")
             return self._built_in(story_problems())
         if benchmark := BENCHMARKS.get(location.lower()):
-            self.name, self.unrated = _safe_name(location.lower(), *parts), benchmark.unrated
+            self.name, self.unrated = safe_name(location.lower(), *parts), benchmark.unrated
             self._named = {**self._named, "question": benchmark.question, "answer": benchmark.answer, "difficulty": ""}
             usual = (benchmark.train or benchmark.test) if training else (benchmark.test or benchmark.train)
             table = read_dataset(benchmark.hub_id, [config] if config else benchmark.configs, split or usual, training)
@@ -141,7 +141,7 @@ class OpenSource:
         return read_loaded(rows, training=False)
 
 
-def _parse(source: str) -> tuple[str, list[str], int | None]:
+def parse_source(source: str) -> tuple[str, list[str], int | None]:
     """The location, the parts after colons, and K. A path that exists is taken whole, whatever it contains."""
     require("://" not in source, f"{source} is an address: download the file, or give a Hub id such as openai/gsm8k")
     count = None
@@ -161,5 +161,5 @@ def _exists(location: str) -> bool:
     return os.path.lexists(os.path.expanduser(location))
 
 
-def _safe_name(*words: str) -> str:
+def safe_name(*words: str) -> str:
     return re.sub(r"[^\w.-]+", "_", "_".join(filter(None, words)))[:60].strip("._-") or "problems"

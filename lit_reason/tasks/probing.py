@@ -55,6 +55,8 @@ class Probe:
 
     def run(self) -> Findings:
         found = Findings()
+        if self.task.checks_form:
+            return found
         usable = []
         for index in self._order:
             if index in self._right or self.task.gradable(self.problems[index]):

@@ -65,8 +65,10 @@ class Task:
     answer_opening: ClassVar[str] = ""
     answer_tokens: ClassVar[int] = 256
     answer_extent: ClassVar[re.Pattern[str]] = re.compile(r"\W*\w.*?(?=\.\s|\n)")  # a formula's opening line is none
+    checks_form: ClassVar[bool] = False  # it scores only a reply's form, so another problem's reply may pass too
     grader = Grader()  # for the tasks that compare maths; a run puts its own here
     tool_use = cast(ToolUse | None, None)  # with it, replies are episodes
+    unscored_traffic = 0.0  # of a log: the share of its requests that are not among the problems
     own_prompt = False  # set for a test set of another skill, which is asked without the run's --prompt wording
 
     def __post_init__(self) -> None:

@@ -1,0 +1,1 @@
+"""Logs of requests and responses, which have no golds."""

@@ -1,0 +1,219 @@
+"""A row of any known log as exchanges. Each row is known by its own keys, so a file may mix formats."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from lit_reason.data.cells import Unusable, id_of
+from lit_reason.data.chats import turns_of
+from lit_reason.data.logs.responses import (
+    FAILED,
+    Reply,
+    Usage,
+    count,
+    parsed,
+    replies_in,
+    require_success,
+    usage_in,
+    whole,
+)
+from lit_reason.data.rows import Row
+
+UNKNOWN = "are in no known format"
+
+_REQUESTS = ("request", "req", "request_body", "requestBody", "body", "kwargs")
+_RESPONSES = ("response", "resp", "response_body", "responseBody", "completion", "output")
+_ASKING = ("messages", "conversations", "input", "prompt", "question")
+_CONVERSATIONS = ("conversation_id", "session_id", "sessionId", "thread_id", "trace_id", "traceId")
+_CHAT_CALLS = ("completion", "responses", "messages")  # LiteLLM logs embeddings, images and the like too
+
+
+class Exchange(NamedTuple):
+    """One request and its response. Either may be missing, as in one of a batch's two files."""
+
+    model: str
+    messages: list[Any]  # as they were logged
+    tools: list[Any]
+    replies: list[Reply]
+    usage: Usage | None
+    row: Row
+    conversation: str = ""
+    id: str = ""  # the response's, if a later request can continue it
+    previous: str = ""  # the id of the response whose turns come before `messages`
+    is_complete: bool = True  # False if the provider added a stored prompt or turns that the log does not show
+    is_billed: bool = True  # False for an earlier turn of a row whose counts are for its last
+
+
+def exchanges_in(row: Row) -> list[Exchange]:
+    if _is_langfuse(row):
+        return [_langfuse(row)]
+    require_success(row)
+    if "call_type" in row:
+        return [_litellm(row)]
+    request = _request_of(row)
+    response = row if _is_response(row) else _first(row, _RESPONSES)
+    if request is row and not response and (chat := _chat(row)):
+        return chat
+    exchange = _exchange(row, request, response)
+    if not (exchange.messages or exchange.usage):
+        raise Unusable(UNKNOWN)
+    return [exchange]
+
+
+def is_api_log(row: Row) -> bool:
+    """Whether it holds a request or a response as an API has them, and so is surely no row of a data set."""
+    response = parsed(_first(row, _RESPONSES))
+    has_response = isinstance(response, dict) and (_is_response(response) or "status_code" in response)
+    return has_response or _is_response(row) or _is_langfuse(row) or "call_type" in row or _request_of(row) is not row
+
+
+def is_chat(row: Row) -> bool:
+    return any(turn["role"] == "assistant" for turn in turns_of(_first(row, _ASKING[:2]))[-1:])
+
+
+def batch_half(row: Row) -> str | None:
+    """A batch's input file has the requests and its output file the responses, in any order."""
+    if "custom_id" not in row:
+        return None
+    has_request, has_response = bool(row.get("body")), bool(row.get("response") or row.get("error"))
+    if has_request == has_response or _first(row, (*_ASKING, "request")):
+        return None
+    return "request" if has_request else "response"
+
+
+def _first(record: dict[str, Any], names: Iterable[str]) -> Any:
+    for name in names:
+        if value := record.get(name):
+            return value
+    return None
+
+
+def _request_of(row: Row) -> dict[str, Any]:
+    """The row itself, if it holds none as an object."""
+    request = parsed(_first(row, _REQUESTS) or row.get("input"))
+    if isinstance(request, dict) and "body" in request:
+        request = parsed(request["body"])
+    is_request = isinstance(request, dict) and ("messages" in request or "model" in request or "input" in request)
+    return request if is_request else row
+
+
+def _is_response(record: dict[str, Any]) -> bool:
+    choices = record.get("choices")  # in a data set, these are a question's options
+    has_messages = isinstance(choices, list) and any(isinstance(each, dict) and "message" in each for each in choices)
+    return has_messages or record.get("object") in ("response", "chat.completion")
+
+
+def _exchange(row: Row, request: dict[str, Any], response: Any, usage: Usage | None = None) -> Exchange:
+    response = whole(response)
+    told = response if isinstance(response, dict) else {}
+    echoed = told if "output" in told else {}  # the Responses API repeats some of the request
+    asked = parsed(request.get("messages")) or _first(request, _ASKING[1:])
+    is_stored = isinstance(request.get("prompt"), dict)
+    messages = _as_messages(None if is_stored and asked is request["prompt"] else asked)
+    if system := request.get("instructions") or request.get("system") or echoed.get("instructions"):
+        has_system = messages and messages[0].get("content") == system
+        messages = messages if has_system else [{"role": "system", "content": system, "is_instructions": True}, *messages]
+    kept = request.get("conversation")  # the provider keeps its turns
+    kept = kept.get("id") if isinstance(kept, dict) else kept
+    return Exchange(
+        str(request.get("model") or told.get("model") or row.get("model") or ""),
+        messages,
+        list(parsed(request.get("tools") or request.get("functions") or echoed.get("tools")) or ()),
+        replies_in(response),
+        usage or usage_in(told.get("usage") or parsed(row.get("usage")) or row),
+        row,
+        _conversation(row, request),
+        str(echoed.get("id") or ""),
+        str(request.get("previous_response_id") or echoed.get("previous_response_id") or ""),
+        not (is_stored or kept),
+    )
+
+
+def _as_messages(asked: Any) -> list[Any]:
+    turns = parsed(asked)
+    if isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns):
+        return turns
+    return [{"role": "user", "content": asked}] if asked and isinstance(asked, str) and turns != {} else []
+
+
+def _conversation(row: Row, request: dict[str, Any]) -> str:
+    for record in (row, row.get("metadata"), request.get("metadata")):
+        if isinstance(record, dict) and (value := _first(record, _CONVERSATIONS)):
+            return id_of(value)
+    return ""
+
+
+def _chat(row: Row) -> list[Exchange]:
+    """An exchange for each of the assistant's turns."""
+    turns = turns_of(_first(row, _ASKING[:2]))
+    if not turns or turns[-1]["role"] != "assistant":
+        return []
+    last = _exchange(row, row | {"messages": turns[:-1]}, {"choices": [_as_choice(turns[-1], row)]})
+    added = len(last.messages) - len(turns) + 1  # the row's system prompt
+    earlier = [
+        last._replace(messages=last.messages[: added + place], replies=replies_in(turn), usage=None)
+        for place, turn in enumerate(turns[:-1])
+        if place and turn["role"] == "assistant" and turns[place - 1]["role"] in ("user", "tool")
+    ]
+    return [*(each._replace(is_billed=not last.usage) for each in earlier), last]
+
+
+def _as_choice(turn: dict[str, Any], row: Row) -> dict[str, Any]:
+    return {"message": turn, "finish_reason": row.get("finish_reason") or "stop"}
+
+
+def _litellm(row: Row) -> Exchange:
+    """Its standard logging payload, or a row of its spend logs. Those have text only if it stores prompts."""
+    if not any(kind in row["call_type"] for kind in _CHAT_CALLS):
+        raise Unusable("are no chat requests")
+    if str(row.get("cache_hit")).lower() == "true":
+        raise Unusable("were answered from a cache")
+    request = parsed(row.get("proxy_server_request")) or {}
+    request = (parsed(row.get("model_parameters")) or {}) | request.get("body", request)
+    request |= {"messages": request.get("messages") or row.get("messages"), "model": row.get("model")}
+    exchange = _exchange(row, request, row.get("response"))
+    counted = usage_in((parsed(row.get("metadata")) or {}).get("usage_object"))
+    return exchange._replace(usage=counted) if counted else exchange
+
+
+def _is_langfuse(row: Row) -> bool:
+    """An observation, or else a trace or a score, which its exports hold too."""
+    if "request" in row or "messages" in row:
+        return False
+    has_project = "projectId" in row or "project_id" in row
+    has_trace = "traceId" in row or "trace_id" in row or "bookmarked" in row
+    return row.get("type") in ("GENERATION", "SPAN", "EVENT") or (has_project and has_trace)
+
+
+def _langfuse(row: Row) -> Exchange:
+    """An observation. The API and the UI write its keys in camel case, and exports to storage in snake case."""
+    if row.get("type") != "GENERATION":  # a trace or a span repeats the generations inside it
+        raise Unusable("are no Langfuse generations")
+    if row.get("level") == "ERROR":
+        raise Unusable(FAILED)
+    asked = parsed(row.get("input"))
+    settings = parsed(row.get("modelParameters") or row.get("model_parameters")) or {}
+    request = asked if isinstance(asked, dict) and _first(asked, _ASKING) else {"input": asked}
+    request = request | {"model": _first(row, ("model", "providedModelName", "provided_model_name"))}
+    usage = _langfuse_usage(parsed(_first(row, ("usageDetails", "usage_details", "usage"))) or {})
+    exchange = _exchange({}, request, row.get("output"), usage)
+    # It keeps no reason for a reply's end.
+    limit = str(_first(settings, ("max_completion_tokens", "max_output_tokens", "max_tokens")))
+    is_cut = bool(usage and limit.isdecimal() and usage.completion >= int(limit) * max(len(exchange.replies), 1))
+    replies = [reply._replace(is_cut=True) for reply in exchange.replies] if is_cut else exchange.replies
+    return exchange._replace(replies=replies, row=row, conversation=_conversation(row, {}))
+
+
+def _langfuse_usage(details: dict[str, Any]) -> Usage | None:
+    """Each key has `input` or `output` in its name, and leaves out the tokens of the others."""
+    if "input" not in details and "output" not in details:
+        return usage_in(details)
+
+    def total(word: str) -> int:
+        return sum(count(value) for key, value in details.items() if word in key and "cost" not in key.lower())
+
+    prompt, completion = total("input"), total("output")
+    if prompt + completion > count(details.get("total")) > 0:  # some integrations count a part within its whole
+        prompt, completion = count(details.get("input")), count(details.get("output"))
+    counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": details.get("total")}
+    parts = {"reasoning_tokens": total("reasoning"), "cached_tokens": total("cached") + total("cache_read")}
+    return usage_in(counts | parts)

@@ -1,0 +1,120 @@
+"""The problems of the `agree` task, each with its reference for a gold."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lit_reason.data.logs.files import Skips, read_exchanges
+from lit_reason.data.logs.opening import open_log
+from lit_reason.data.logs.requests import NO_REQUEST
+from lit_reason.data.logs.traffic import Request, Traffic
+from lit_reason.data.sources import ProblemSet
+from lit_reason.errors import UserError, require
+from lit_reason.records import Problem
+from lit_reason.tasks.agree import AgreeTask
+from lit_reason.tasks.gists import gist_of, majority
+
+_PROSE = "were answered in prose"
+_CUT = "were cut off, or got an empty reply"
+_CURES = {
+    _PROSE: "name a judge with --task.url, or choose a route with tool calls, JSON or short answers",
+    _CUT: "log whole replies, or raise --budget.eval_tokens if the model has just been asked for them",
+    NO_REQUEST: "log the requests too. For a batch, give its input file and its output file, as a list or a folder",
+}
+
+Sample = Callable[[list[Problem], AgreeTask], list[list[str]]]  # the starting model's finished replies to each
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggedSet(ProblemSet):
+    unscored: float  # the share of the requests that the problems do not stand for
+    prose: list[Problem]  # those that were left out for want of a judge
+
+
+def read_logged(
+    source: Any,
+    task: AgreeTask,
+    sample: Sample | None = None,
+    *,
+    training: bool = False,
+    route: str | None = None,
+    route_column: str | None = None,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    group_column: str | None = None,
+    slices: Sequence[str] = (),
+    encoding: str | None = None,
+) -> LoggedSet:
+    """A request that was logged several times is one problem, whose reference is the majority of its replies."""
+    log = open_log(source, training, {"question": question_column, "answer": answer_column}, encoding)
+    traffic = Traffic(route, route_column, group_column, slices, Skips())
+    for place, exchange in read_exchanges(log.rows, traffic.broken):
+        traffic.add(place, exchange)
+        if len(traffic.requests) == log.count:
+            break
+    _require_route(log.name, traffic)
+    requests = _with_replies(log.name, traffic, task, sample)
+    problems, prose = [], []
+    scored = 0
+    for request in requests:
+        if not request.gists:
+            traffic.unscored.add(_CUT, request.place, request.times)
+        elif task.can_score(majority(request.gists)):
+            problems.append(_with_reference(request))
+            scored += request.times
+        else:
+            prose.append(_with_reference(request))
+            traffic.unscored.add(_PROSE, request.place, request.times)
+    if not problems:
+        skips = traffic.unscored if traffic.unscored.counts else traffic.broken
+        cure = next((_CURES[reason] for reason in _CURES if reason in skips.counts), "see docs/logs.md for the formats")
+        raise UserError(f"{log.name} has no request that can be scored (it has {str(skips) or 'no entry'}): {cure}")
+    unscored = 1 - scored / (scored + traffic.unscored.counts.total())
+    notes = _notes(traffic, unscored) + (["to score prose, name a judge with --task.url"] if prose else [])
+    return LoggedSet(log.name, problems, notes=notes, unscored=unscored, prose=prose)
+
+
+def _require_route(name: str, traffic: Traffic) -> None:
+    largest = ", ".join(route for route, _ in traffic.routes.most_common(5))
+    require(
+        traffic.route is None or traffic.route in traffic.routes or not traffic.routes,
+        f"{name} has no route {traffic.route!r} (its largest are {largest}): choose one that `lit-reason audit` lists",
+    )
+
+
+def _with_replies(name: str, traffic: Traffic, task: AgreeTask, sample: Sample | None) -> list[Request]:
+    """The model is asked only if nothing was answered. Among others, a request with no response has failed."""
+    requests = traffic.close()
+    if answered := [request for request in requests if request.answered]:
+        for request in requests:
+            traffic.broken.add("have no response", request.place, request.times - request.answered)
+        return [replace(request, times=request.answered) for request in answered]
+    if not requests:
+        return []
+    if sample is None:
+        raise UserError(
+            f"{name} has no replies to agree with: add them, or run a command such as `compress` or `fit`, "
+            "which takes the model's own majority"
+        )
+    replies = sample([request.problem for request in requests], task)
+    pairs = zip(requests, replies, strict=True)
+    return [replace(request, gists=[gist_of(each, request.problem) for each in own]) for request, own in pairs]
+
+
+def _with_reference(request: Request) -> Problem:
+    """Its kind and its tools are columns, so that the verdict has a slice for each."""
+    reference = majority(request.gists)
+    row = {**request.problem.row, "kind": reference.kind}
+    if reference.kind == "tool call":
+        row["tool"] = ", ".join(sorted({str(call["name"]) for call in json.loads(reference.text)}))
+    return replace(request.problem, gold=reference.text, row=row)
+
+
+def _notes(traffic: Traffic, unscored: float) -> list[str]:
+    notes = [f"read a sample of {len(traffic.requests):,} distinct requests"] if traffic.is_sample else []
+    if traffic.broken.counts:
+        notes.append(f"skipped {traffic.broken}")
+    if unscored:
+        notes.append(f"{unscored:.0%} of its requests cannot be scored, and are left out: {traffic.unscored}")
+    return notes
