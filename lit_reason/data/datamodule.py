@@ -13,13 +13,15 @@ from lit_reason.data.clusters import are_related, clustered
 from lit_reason.data.columns import Column, listed
 from lit_reason.data.grouping import Mixture, TrainingPrompts
 from lit_reason.data.holdout import HOLDOUT, Holdout, HoldoutRule
+from lit_reason.data.logs.opening import Files, is_logged, lacks_golds
+from lit_reason.data.logs.problems import LoggedSet, Sample, read_logged
 from lit_reason.data.questions import QuestionTable
-from lit_reason.data.sources import ProblemSet, read_problems
+from lit_reason.data.sources import ProblemSet, local_path, read_problems
 from lit_reason.errors import UserError, require
 from lit_reason.records import Problem, Prompt, StepPrompts, copy_key
 from lit_reason.seeds import derive_seed
 from lit_reason.settings import EvalProtocol
-from lit_reason.tasks import MathTask, Task
+from lit_reason.tasks import AgreeTask, MathTask, Task
 from lit_reason.tasks.choosing import make_task
 from lit_reason.tasks.packing import require_packable
 
@@ -88,6 +90,9 @@ class ProblemDataModule(LightningDataModule):
         group_column: Rows with the same value in this column, such as a customer or a story, stay on one side of every
             split and count as one in intervals.
         slices: More columns to slice a verdict by.
+        route: Of a log, take only this route, as `audit` names it.
+        route_column: The column of a log that names each request's route, such as metadata.feature.
+        private: Keep the problems' and the replies' text out of W&B; null does so for logs.
     """
 
     def __init__(
@@ -108,6 +113,9 @@ class ProblemDataModule(LightningDataModule):
         holdout_by: HoldoutRule = "cluster",
         group_column: str | None = None,
         slices: list[str] | None = None,
+        route: str | None = None,
+        route_column: str | None = None,
+        private: bool | None = None,
     ) -> None:
         super().__init__()
         require(isinstance(protocol, EvalProtocol | None), "give the data by name, as in ProblemDataModule(train=rows)")
@@ -121,6 +129,12 @@ class ProblemDataModule(LightningDataModule):
         self.predict, self.owner_column, self.holdout_by = predict, owner_column, holdout_by
         self.group_column = group_column
         self.slices = slices or []
+        self.route = route
+        self.route_column = route_column
+        self.private = private
+        self.starting_replies: Sample | None = None  # a command sets it, for a log that has no replies
+        self.prose: list[Problem] = []  # the requests of the logs to train on that only a judge could score
+        self._has_log = False
         self.doubts: list[str] = []  # they are stored with an evaluation, and keep a saving from being shown
         self.holdout: Holdout | None = None  # how the sources were split, if they were
         self.origin = 0, 0  # a step, and the prompts before it: a resume may change the prompts of a step
@@ -135,6 +149,10 @@ class ProblemDataModule(LightningDataModule):
     def train_problems(self) -> list[Problem]:
         return [problem for problems in self.train_sets.values() for problem in problems]
 
+    @property
+    def is_private(self) -> bool:
+        return self._has_log if self.private is None else self.private
+
     def setup(self, stage: str) -> None:
         self.task = getattr(self.trainer and self.trainer.lightning_module, "task", self.task)
         if (stage, self.task) == self._read_for:
@@ -143,7 +161,7 @@ class ProblemDataModule(LightningDataModule):
             if file := self.predict:  # `serve` has none
                 self.questions = QuestionTable(str(file), self.question_column, self.owner_column, self.encoding)
             return
-        wanted, self.tasks = (stage == "test" and _listed(self.test)) or _listed(self.val), {}
+        wanted, self.tasks = (stage == "test" and self._sources(self.test)) or self._sources(self.val), {}
         needed = stage == "fit" or (_listed(self.train) and any(map(_is_holdout, wanted)))
         self._whole = self.read_training() if needed else {}
         sets = iter(self.read_sets(wanted)[0].items())
@@ -153,6 +171,7 @@ class ProblemDataModule(LightningDataModule):
 
     def read_training(self) -> dict[str, list[Problem]]:
         require(_listed(self.train), f"there is nothing to train on: set --data.train {_CURE}")
+        self.prose = []
         sets = self.read_sets(self.train, training=True)[0]
         is_grouped = any(problem.group_value for problems in sets.values() for problem in problems)
         require(
@@ -164,11 +183,24 @@ class ProblemDataModule(LightningDataModule):
     def read_sets(self, given: Sources, training: bool = False) -> tuple[dict[str, list[Problem]], bool]:
         """The sources' problems by name, in their clusters, and whether `holdout` was among them."""
         sets: dict[str, list[Problem]] = {}
-        sources = [source for source in _listed(given) if training or not _is_holdout(source)]
+        named = self._sources(given)
+        sources = [source for source in named if training or not _is_holdout(source)]
         for source in sources:
             name, problems = self._read(source, training)
             sets[_free_name(name, sets)] = problems
-        return clustered(sets), len(sources) < len(_listed(given))
+        return clustered(sets), len(sources) < len(named)
+
+    def _sources(self, given: Sources) -> list[Source]:
+        """Several files of a log are one source, as a conversation, a route or a batch may span them."""
+        sources = _listed(given)
+        if isinstance(self.task, AgreeTask) and len(sources) > 1 and all(map(self._is_whole_log, sources)):
+            return [Source(Files(tuple(source.source for source in sources)))]
+        return sources
+
+    def _is_whole_log(self, source: Source) -> bool:
+        found = local_path(source.source)
+        is_whole = found is not None and found[1] is None and source == Source(source.source)
+        return is_whole and is_logged(source.source, self.encoding)
 
     def keep_split(self, stored: Holdout | None) -> None:
         """Hold out what a checkpoint's run did, whatever has become of the files since."""
@@ -225,6 +257,12 @@ class ProblemDataModule(LightningDataModule):
     def _read_problems(self, source: Source, task: Task, training: bool) -> ProblemSet:
         roles = ("question", "answer", "difficulty", "group")
         named = {f"{role}_column": getattr(self, f"{role}_column") for role in roles}
+        if isinstance(task, AgreeTask):
+            del named["difficulty_column"]
+            named |= {name: getattr(self, name) for name in ("route", "route_column", "slices", "encoding")}
+            return read_logged(source.source, task, self.starting_replies, training=training, **named)
+        is_agree = isinstance(self.task, AgreeTask)
+        require(is_agree or not (self.route and training), "only a log has routes: leave --data.route out")
         return read_problems(source.source, golds=task.golds, training=training, encoding=self.encoding, **named)
 
     def _problems_beside(self, source: Source, task: Task) -> Iterator[Problem]:
@@ -241,6 +279,10 @@ class ProblemDataModule(LightningDataModule):
             log.warning(warning)
         key = _free_name(source.name or found.name, self.tasks)
         self.tasks[key], task.grader = task, self.task.grader
+        self._has_log |= found.is_log
+        if isinstance(found, LoggedSet):
+            task.unscored_traffic = max(task.unscored_traffic, found.unscored)
+            self.prose += found.prose if training else []
         problems = [replace(problem, source=key) for problem in found.problems]
         problems = task.tool_use.told_apart(problems) if task.tool_use else problems
         task.prepare(itertools.chain(problems, self._problems_beside(source, task)))
@@ -260,7 +302,7 @@ class ProblemDataModule(LightningDataModule):
             if size > 1 and all(problem.difficulty is None for problem in problems):
                 log.info(f"{name} states no difficulty, so prompts are balanced by the length of their questions.")
             parts.append(TrainingPrompts(problems, size, derive_seed(self.seed, len(parts)) if parts else self.seed))
-        self._mixture = Mixture(parts, [source.weight for source in _listed(self.train)])
+        self._mixture = Mixture(parts, [source.weight for source in self._sources(self.train)])
         self._warn_of_overlap()
 
     def _warn_of_overlap(self) -> None:
@@ -300,6 +342,18 @@ class ProblemDataModule(LightningDataModule):
 
     def transfer_batch_to_device(self, batch: object, device: object, dataloader_idx: int) -> object:
         return batch  # it holds text
+
+
+def default_task(data: Mapping[str, Any], command: str) -> str:
+    """Where the user names none. `data` are the --data flags.
+
+    A chat's last turn may be a gold or a logged reply. The commands that are the way in take it for a reply.
+    """
+    given = [[each for each in _listed(data.get(name)) if not _is_holdout(each)] for name in ("train", "val", "test")]
+    sources = next(filter(None, given), [])
+    only_raw = command not in ("compress", "baselines")
+    is_log = [lacks_golds(each.source, data.get("encoding"), only_raw) for each in sources if each.task is None]
+    return "agree" if is_log and all(is_log) and not data.get("answer_column") else "math"
 
 
 def _listed(given: Any) -> list[Source]:

@@ -3,6 +3,7 @@
 # ruff: noqa: PTH100, PTH111, PTH112, PTH113 (pathlib raises on a name that is too long, or an unknown ~user)
 
 import difflib
+import glob
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -17,11 +18,12 @@ from lit_reason.data.gold_warnings import gold_warnings
 from lit_reason.data.hub import SPLITS, read_dataset, read_loaded
 from lit_reason.data.layout import Layout
 from lit_reason.data.layout_warnings import layout_warnings
+from lit_reason.data.logs.formats import are_raw
 from lit_reason.data.rows import Skipped, Table
 from lit_reason.data.stories import story_problems
 from lit_reason.data.tables import SUFFIXES, open_table, without_gz
 from lit_reason.errors import UserError, require
-from lit_reason.records import Golds, Problem
+from lit_reason.records import MAY_LACK_GOLD, Golds, Problem
 from lit_reason.terminal import one_line
 
 Source = str | os.PathLike[str] | Iterable[Any]  # the last is a list of dicts, a Dataset or a DatasetDict
@@ -39,6 +41,7 @@ class ProblemSet:
     columns: dict[str, str] = field(default_factory=dict)  # where the question, answer and so on were found
     absent_columns: list[str] = field(default_factory=list)  # asked for, but not in this source
     notes: list[str] = field(default_factory=list)  # guesses that the user should hear of
+    is_log: bool = False
 
     def warning(self) -> str | None:
         """One line about the skipped rows and any guess, or None if all was clear."""
@@ -72,6 +75,12 @@ def read_problems(
     if isinstance(source, str) and (resets := re.fullmatch(r"resets(?:\[:([1-9]\d{0,5})\])?", source)):
         return ProblemSet("resets", [Problem("", "")] * int(resets[1] or _RESETS))
     opened = OpenSource(source, named, training, encoding)
+    is_log = are_raw(opened.columns.sample)
+    require(
+        not is_log or golds in MAY_LACK_GOLD or "answer" in opened.columns.chosen,
+        f"{opened.location} is a log, which has no golds: use --task=agree, or name a column of golds with "
+        f"{opened.columns.flag.format('answer')}",
+    )
     columns, layout, unit = opened.columns, Layout(opened.columns, golds), opened.columns.table.unit
     problems: dict[int, Problem] = {}
     skipped: list[Skipped] = []
@@ -86,7 +95,7 @@ def read_problems(
         raise UserError(f"{opened.location} has no usable row ({skipped[0].describe(unit)}): correct its rows")
     notes = [*layout_warnings(layout), *(gold_warnings(problems, unit) if golds == "final" else ())]
     absent = list(columns.absent.values())
-    return ProblemSet(opened.name, list(problems.values()), skipped, unit, columns.describe(), absent, notes)
+    return ProblemSet(opened.name, list(problems.values()), skipped, unit, columns.describe(), absent, notes, is_log)
 
 
 class OpenSource:
@@ -97,7 +106,7 @@ class OpenSource:
         self.count: int | None = None  # K
         self.unrated: tuple[float, ...] = ()  # difficulties that stand for "not rated"
         if isinstance(source, str | os.PathLike):
-            self.location, parts, self.count = parse_source(source if isinstance(source, str) else os.path.abspath(source))
+            self.location, parts, self.count = _parse(source if isinstance(source, str) else os.path.abspath(source))
             table = self._open(parts, training, encoding)
         else:
             table = read_loaded(source, training)
@@ -141,7 +150,18 @@ class OpenSource:
         return read_loaded(rows, training=False)
 
 
-def parse_source(source: str) -> tuple[str, list[str], int | None]:
+def local_path(source: object) -> tuple[Path, int | None] | None:
+    """The file, folder or pattern that a source names as a whole, and its K. None for any other source."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    location, parts, count = _parse(os.fspath(source))
+    path = os.path.abspath(os.path.expanduser(location))
+    is_dataset = any(os.path.lexists(Path(path, name)) for name in ("state.json", "dataset_dict.json"))
+    is_there = os.path.lexists(path) or glob.glob(path)  # noqa: PTH207
+    return (Path(path), count) if is_there and not (parts or is_dataset) else None
+
+
+def _parse(source: str) -> tuple[str, list[str], int | None]:
     """The location, the parts after colons, and K. A path that exists is taken whole, whatever it contains."""
     require("://" not in source, f"{source} is an address: download the file, or give a Hub id such as openai/gsm8k")
     count = None

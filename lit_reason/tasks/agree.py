@@ -6,10 +6,11 @@ from typing import Any
 
 from lit_reason.errors import require
 from lit_reason.records import Problem
-from lit_reason.tasks.gists import Gist, gist_of, is_maths
+from lit_reason.tasks.gists import MARK, Gist, gist_of, is_maths
 from lit_reason.tasks.judge import JudgeTask
 from lit_reason.tasks.task import Audit, Completion, Task
 
+PROSE_SET = "prose_replies"
 _SHORTEST_PROSE = 1 / 3  # of the reference's length
 
 
@@ -52,9 +53,13 @@ class AgreeTask(JudgeTask):
         scores: dict[int, Any] = {}
         for_judge: dict[int, Completion] = {}
         for index, each in enumerate(completions):
-            reference, gist = gist_of(each.problem.gold, each.problem), gist_of(each.answer or "", each.problem)
+            reference = gist_of(each.problem.gold, each.problem)
+            # A gold is itself a gist's text, so the reply is read twice too. Then equal replies always agree.
+            gist = gist_of(gist_of(each.answer or "", each.problem).text, each.problem)
             if not self.can_score(reference):
                 scores[index] = None
+            elif not each.answer:
+                scores[index] = 0.0
             elif reference.kind == "prose" and gist.kind != "tool call":
                 for_judge[index] = each
             else:
@@ -72,14 +77,16 @@ class AgreeTask(JudgeTask):
             return False
         if gist.key == reference.key:
             return True
-        are_maths = gist.kind == "short answer" and is_maths(gist.text) and is_maths(reference.text)
-        return are_maths and self.grader.grade([gist.text], [replace(problem, gold=reference.text)])[0]
+        if gist.kind != "short answer" or gist.text.startswith(MARK) != reference.text.startswith(MARK):
+            return False
+        answer, gold = gist.text.removeprefix(MARK), reference.text.removeprefix(MARK)
+        return is_maths(answer) and is_maths(gold) and self.grader.grade([answer], [replace(problem, gold=gold)])[0]
 
 
 class StillProseTask(Task):
     """With no judge, this much can be checked of prose: that no tool call or far shorter reply has replaced it."""
 
-    name = "prose"
+    name = PROSE_SET
     checks_form = True
 
     def score(self, answer: str, problem: Problem) -> float:

@@ -16,10 +16,11 @@ from lit_reason.grading.picks import picked_letters
 from lit_reason.grading.prose import stated_answer
 from lit_reason.records import Problem
 from lit_reason.tasks.fences import blocks
-from lit_reason.tasks.tool_calls import tool_calls
+from lit_reason.tasks.tool_calls import tool_calls, with_json_calls
 
 Kind = Literal["tool call", "JSON", "short answer", "prose"]
 
+MARK = "Answer: "
 _MOST_WORDS = 5
 _MOST_CHARACTERS = 200
 _CLOSING = 100  # the characters at the end of a reply in which "the answer is" concludes it
@@ -30,12 +31,20 @@ _ASKS_QUANTITY = re.compile(
     r"|\bwhat(?:'s| is| was| will be) (?:the (?:total|sum|product|difference|value)\b|[-$\d(])"
 )
 _CALCULATION = re.compile(r"\d\)? ?= ?\\?\$?-?\d")
-_ASKS_MORE = re.compile(r"(?i)\b(?:write|draft|summari[sz]e|translate|describe|explain (?:why|how|what))\b")
+_DATE_OR_CODE = re.compile(r"\d-\d|\d/\d+/\d|(?<![\d.,])0\d")
+_ASKS_MORE = re.compile(
+    r"(?i)\b(?:(?:re)?write|draft|create|generate|summari[sz]e|translate|describe|explain (?:why|how|what))\b"
+)
+_TAGGED_CALL = re.compile(r"(?s)<tool_call>(.*?)</tool_call>")
+# Mistral, Granite and Phi write a mark before their calls, and Llama writes the object alone.
+_OPENED_CALLS = re.compile(
+    r'(?s)(?:\[TOOL_CALLS\]|<\|(?:tool_call|python_tag)\|>|\Afunctools|\A(?=\{[^{]*"parameters":))(.*)'
+)
 _ASKS_FOR_MARK = re.compile(r"(?i)boxed|<answer>|answer:")
 
 
 class Gist(NamedTuple):
-    """`text` is the reference as a problem's gold holds it. Read as a reply, it has the same gist."""
+    """`text` is the reference as a problem's gold holds it."""
 
     kind: Kind
     text: str
@@ -51,15 +60,23 @@ class Gist(NamedTuple):
 def gist_of(reply: str, problem: Problem) -> Gist:
     """`reply` holds no thinking."""
     reply = reply.strip()
-    if calls := tool_calls(reply):
-        return Gist("tool call", f"[{', '.join(sorted(map(canonical, calls)))}]")
+    if calls := calls_made(reply):
+        return Gist("tool call", "".join(f"<tool_call>{call}</tool_call>" for call in sorted(map(canonical, calls))))
     if value := _json_in(reply):
         return Gist("JSON", value)
     if not (answer := _short_answer(reply, problem)):
         return Gist("prose", reply)
     # A program reads a mark that the prompt asks for, so the same answer without it does not agree.
     needs_mark = marked_answer(reply) and _ASKS_FOR_MARK.search(problem.context + problem.question)
-    return Gist("short answer", f"Answer: {answer}" if needs_mark else answer)
+    return Gist("short answer", MARK + answer if needs_mark else answer)
+
+
+def calls_made(reply: str) -> list[dict[str, Any]]:
+    """Only those that a server would run. Else training would save tokens by dropping the marks around them."""
+    text = with_json_calls(reply)
+    tagged = (tool_calls(body) or [{"name": "", "arguments": body}] for body in _TAGGED_CALL.findall(text))
+    opened = map(tool_calls, _OPENED_CALLS.findall(text))
+    return [call for calls in tagged for call in calls] or [call for calls in opened for call in calls]
 
 
 def majority(gists: Sequence[Gist]) -> Gist:
@@ -69,13 +86,13 @@ def majority(gists: Sequence[Gist]) -> Gist:
 
 
 def is_maths(text: str) -> bool:
-    return not _WORD.search(text) and bool(re.search(r"[\d\\]", text))
+    return bool(re.search(r"[\d\\]", text)) and not (_WORD.search(text) or _DATE_OR_CODE.search(text))
 
 
 def canonical(value: Any) -> str:
-    """1.0 is 1 and true is not, and the order of keys does not matter."""
+    """1.0 is 1 and true is not, and the order of keys does not matter. No text in it can pass for a tag."""
     whole = json.loads(json.dumps(value), parse_float=lambda text: int(n) if (n := float(text)).is_integer() else n)
-    return json.dumps(whole, sort_keys=True, ensure_ascii=False)
+    return json.dumps(whole, sort_keys=True, ensure_ascii=False).replace("tool_call>", "tool_call\\u003e")
 
 
 def _json_in(reply: str) -> str | None:
@@ -91,9 +108,10 @@ def _json_in(reply: str) -> str | None:
 def _short_answer(reply: str, problem: Problem) -> str | None:
     if letters := _picked(reply, problem.question):
         return letters
-    if _is_a_sum(reply, problem) and (number := final_number(reply, problem.question)):
-        return number
-    answer = marked_answer(reply) or stated_answer(reply, len(reply) - _CLOSING) or reply
+    answer = reply
+    if not _is_wanted_whole(reply, problem):
+        number = final_number(reply, problem.question) if _is_a_sum(reply, problem) else None
+        answer = number or marked_answer(reply) or stated_answer(reply, len(reply) - _CLOSING) or reply
     is_short = len(answer) <= _MOST_CHARACTERS and "\n" not in answer and len(_WORD.findall(answer)) <= _MOST_WORDS
     return answer.strip(" *`\"'").rstrip(".!。").rstrip("*`\"'") if is_short else None
 
@@ -103,11 +121,15 @@ def _picked(reply: str, question: str) -> str:
     return ", ".join(picked_letters(reply, options) or ()) if options else ""
 
 
+def _is_wanted_whole(reply: str, problem: Problem) -> bool:
+    """Taken from an essay or a program, a short answer would let the rest be dropped."""
+    asked = " ".join([*(str(turn["content"]) for turn in problem.chat if turn["role"] == "system"), problem.question])
+    return bool(("```" in reply or _ASKS_MORE.search(asked)) and not _ASKS_FOR_MARK.search(asked))
+
+
 def _is_a_sum(reply: str, problem: Problem) -> bool:
-    """Whether the reply's last number is its point. Taken from an essay, a number would let the rest be dropped."""
+    """Whether the reply's last number is its point."""
     question = problem.question
     given = f"{question} {problem.messages[-1]['content']}"  # which may be a tool's result
     has_numbers = re.search(r"\d", given) or not NUMBER_WORDS.keys().isdisjoint(_WORD.findall(given.lower()))
-    if not has_numbers or "```" in reply or _ASKS_MORE.search(question):
-        return False
-    return bool(_ASKS_QUANTITY.search(question) or _CALCULATION.search(reply))
+    return bool(has_numbers and (_ASKS_QUANTITY.search(question) or _CALCULATION.search(reply)))

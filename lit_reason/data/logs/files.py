@@ -4,7 +4,7 @@ import glob
 import json
 import os
 import re
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,20 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from lit_reason.data.cells import Unusable
-from lit_reason.data.logs.formats import UNKNOWN, Exchange, batch_half, exchanges_in
-from lit_reason.data.rows import MAX_DOCUMENT_BYTES, Row, Skipped, explained
+from lit_reason.data.logs.formats import MISSHAPEN, UNKNOWN, Exchange, batch_half, exchanges_in
+from lit_reason.data.rows import MAX_DOCUMENT_BYTES, Row, Skipped, Table, explained
 from lit_reason.data.tables import open_table, without_gz
 from lit_reason.data.text_files import detect_encoding, read_lines
-from lit_reason.errors import require
+from lit_reason.errors import UserError, require
 
 Place = tuple[str, int]  # a file's name, and a line or a row in it
 Rows = Iterable[tuple[Place, Row | None]]  # None for one that is damaged
 
-MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError, RecursionError)  # any key of a row may hold anything
-
 _DAMAGED = "are damaged or cut short"
 _LINES = (".jsonl", ".ndjson", ".log")
 _MOST_WAITING = 100_000  # halves of batch entries. OpenAI's largest batch has 50,000 requests
+_MOST_CHATS = 500_000
+_LONGEST_LINE = 2**27  # characters. A request may hold images
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -64,7 +64,14 @@ def rows_of(files: Iterable[Path], encoding: str | None) -> Rows:
             yield from _rows(path, encoding)
 
 
+def numbered(name: str, table: Table) -> Rows:
+    for entry in table.rows:
+        yield ((name, entry.line), None) if isinstance(entry, Skipped) else ((name, entry[0]), entry[1])
+
+
 def read_exchanges(rows: Rows, skips: Skips) -> Iterator[tuple[Place, Exchange]]:
+    """Each row of a conversation may repeat its earlier turns, and those count once."""
+    seen: set[int] = set()
     for place, row in _with_batches_joined(rows):
         try:
             if row is None:
@@ -75,7 +82,12 @@ def read_exchanges(rows: Rows, skips: Skips) -> Iterator[tuple[Place, Exchange]]
         except MISSHAPEN:
             skips.add(UNKNOWN, place)
         else:
-            yield from ((place, exchange) for exchange in exchanges)
+            for exchange in exchanges:
+                if not (exchange.is_earlier and exchange.chat_hash in seen):
+                    yield place, exchange
+                seen.add(exchange.chat_hash)
+            if len(seen) > _MOST_CHATS:
+                seen.clear()
 
 
 def _inside(folder: Path) -> list[Path]:
@@ -93,12 +105,10 @@ def _rows(path: Path, encoding: str | None) -> Rows:
     name = path.name
     require(path.is_file(), f"{path} is not a regular file: give the path of a saved file")
     if _suffix(path) in (*_LINES, ".json") and _has_lines(path, own := encoding or detect_encoding(path)[0]):
-        lines = enumerate(read_lines(path, own), 1)
+        lines = enumerate(read_lines(path, own, _LONGEST_LINE), 1)
         yield from (((name, number), _row(line)) for number, line in lines if not line.isspace())
         return
-    table = open_table(path, encoding=encoding)
-    for entry in table.rows:
-        yield ((name, entry.line), None) if isinstance(entry, Skipped) else ((name, entry[0]), entry[1])
+    yield from numbered(name, open_table(path, encoding=encoding))
 
 
 def _has_lines(path: Path, encoding: str) -> bool:
@@ -118,19 +128,28 @@ def _row(line: str) -> Row | None:
 
 def _with_batches_joined(rows: Rows) -> Rows:
     """A half whose other half never comes goes on alone."""
-    waiting: dict[str, tuple[Place, Row]] = {}
+    waiting: OrderedDict[str, tuple[Place, Row]] = OrderedDict()
+    repeated: set[str] = set()
     for place, row in rows:
         if not (row and (half := batch_half(row))):
             yield place, row
-        elif other := waiting.pop(key := str(row["custom_id"]), None):
-            require(
-                batch_half(other[1]) != half,
-                f"{place[0]}:{place[1]} has the same custom_id as {other[0][0]}:{other[0][1]}, so their responses "
-                "cannot be told apart: give each batch's output file right after its input file",
-            )
+            continue
+        key = str(row["custom_id"])
+        other = waiting.pop(key, None)
+        if other and batch_half(other[1]) != half:
+            if key in repeated:
+                raise UserError(
+                    f"{place[0]}:{place[1]} could belong to several requests or responses with its custom_id: "
+                    "give each batch's output and error files right after its input file"
+                )
             yield place, other[1] | {name: cell for name, cell in row.items() if cell}
-        else:
-            waiting[key] = place, row
-            if len(waiting) > _MOST_WAITING:
-                yield from [waiting.pop(key) for key in list(islice(waiting, _MOST_WAITING // 10))]
+            continue
+        waiting[key] = place, row
+        if other:
+            repeated.add(key)
+            yield other
+        if len(waiting) > _MOST_WAITING:
+            oldest = next(iter(waiting))
+            repeated.discard(oldest)
+            yield waiting.pop(oldest)
     yield from waiting.values()

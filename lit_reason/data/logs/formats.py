@@ -1,8 +1,10 @@
 """A row of any known log as exchanges. Each row is known by its own keys, so a file may mix formats."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from lit_reason.data import names
 from lit_reason.data.cells import Unusable, id_of
 from lit_reason.data.chats import turns_of
 from lit_reason.data.logs.responses import (
@@ -19,11 +21,13 @@ from lit_reason.data.logs.responses import (
 from lit_reason.data.rows import Row
 
 UNKNOWN = "are in no known format"
+MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError, RecursionError)  # any key of a row may hold anything
 
 _REQUESTS = ("request", "req", "request_body", "requestBody", "body", "kwargs")
 _RESPONSES = ("response", "resp", "response_body", "responseBody", "completion", "output")
 _ASKING = ("messages", "conversations", "input", "prompt", "question")
 _CONVERSATIONS = ("conversation_id", "session_id", "sessionId", "thread_id", "trace_id", "traceId")
+_GOLDS = frozenset().union(*names.ANSWER[:5])
 _CHAT_CALLS = ("completion", "responses", "messages")  # LiteLLM logs embeddings, images and the like too
 
 
@@ -41,13 +45,15 @@ class Exchange(NamedTuple):
     previous: str = ""  # the id of the response whose turns come before `messages`
     is_complete: bool = True  # False if the provider added a stored prompt or turns that the log does not show
     is_billed: bool = True  # False for an earlier turn of a row whose counts are for its last
+    chat_hash: int = 0  # of a chat's turns up to this reply
+    is_earlier: bool = False  # a turn before a chat's last, which another row may hold too
 
 
 def exchanges_in(row: Row) -> list[Exchange]:
     if _is_langfuse(row):
         return [_langfuse(row)]
     require_success(row)
-    if "call_type" in row:
+    if _is_litellm(row):
         return [_litellm(row)]
     request = _request_of(row)
     response = row if _is_response(row) else _first(row, _RESPONSES)
@@ -59,15 +65,29 @@ def exchanges_in(row: Row) -> list[Exchange]:
     return [exchange]
 
 
+def are_raw(rows: Sequence[Row]) -> bool:
+    """Whether most hold an API's requests or responses, with no golds beside them."""
+    return 2 * sum(map(is_api_log, rows)) > len(rows) and not any(map(has_gold, rows))
+
+
+def has_gold(row: Row) -> bool:
+    return "reward_model" in row or any(names.column_key(str(name)) in _GOLDS for name in row)
+
+
 def is_api_log(row: Row) -> bool:
     """Whether it holds a request or a response as an API has them, and so is surely no row of a data set."""
-    response = parsed(_first(row, _RESPONSES))
-    has_response = isinstance(response, dict) and (_is_response(response) or "status_code" in response)
-    return has_response or _is_response(row) or _is_langfuse(row) or "call_type" in row or _request_of(row) is not row
+    with suppress(*MISSHAPEN):
+        response = parsed(_first(row, _RESPONSES))
+        has_response = isinstance(response, dict) and (_is_response(response) or "status_code" in response)
+        is_export = _is_langfuse(row) or _is_litellm(row)
+        return has_response or _is_response(row) or is_export or _request_of(row) is not row
+    return False
 
 
 def is_chat(row: Row) -> bool:
-    return any(turn["role"] == "assistant" for turn in turns_of(_first(row, _ASKING[:2]))[-1:])
+    with suppress(*MISSHAPEN):
+        return turns_of(_first(row, _ASKING[:2]))[-1]["role"] == "assistant"
+    return False
 
 
 def batch_half(row: Row) -> str | None:
@@ -80,9 +100,9 @@ def batch_half(row: Row) -> str | None:
     return "request" if has_request else "response"
 
 
-def _first(record: dict[str, Any], names: Iterable[str]) -> Any:
-    for name in names:
-        if value := record.get(name):
+def _first(record: dict[str, Any], keys: Iterable[str]) -> Any:
+    for key in keys:
+        if value := record.get(key):
             return value
     return None
 
@@ -92,8 +112,9 @@ def _request_of(row: Row) -> dict[str, Any]:
     request = parsed(_first(row, _REQUESTS) or row.get("input"))
     if isinstance(request, dict) and "body" in request:
         request = parsed(request["body"])
-    is_request = isinstance(request, dict) and ("messages" in request or "model" in request or "input" in request)
-    return request if is_request else row
+    if not isinstance(request, dict):
+        return row
+    return request if "messages" in request or "input" in request or request.keys() >= {"model", "prompt"} else row
 
 
 def _is_response(record: dict[str, Any]) -> bool:
@@ -110,8 +131,8 @@ def _exchange(row: Row, request: dict[str, Any], response: Any, usage: Usage | N
     is_stored = isinstance(request.get("prompt"), dict)
     messages = _as_messages(None if is_stored and asked is request["prompt"] else asked)
     if system := request.get("instructions") or request.get("system") or echoed.get("instructions"):
-        has_system = messages and messages[0].get("content") == system
-        messages = messages if has_system else [{"role": "system", "content": system, "is_instructions": True}, *messages]
+        opening = {"role": "system", "content": system, "is_instructions": True}
+        messages = messages if messages and messages[0].get("content") == system else [opening, *messages]
     kept = request.get("conversation")  # the provider keeps its turns
     kept = kept.get("id") if isinstance(kept, dict) else kept
     return Exchange(
@@ -149,16 +170,23 @@ def _chat(row: Row) -> list[Exchange]:
         return []
     last = _exchange(row, row | {"messages": turns[:-1]}, {"choices": [_as_choice(turns[-1], row)]})
     added = len(last.messages) - len(turns) + 1  # the row's system prompt
-    earlier = [
-        last._replace(messages=last.messages[: added + place], replies=replies_in(turn), usage=None)
-        for place, turn in enumerate(turns[:-1])
-        if place and turn["role"] == "assistant" and turns[place - 1]["role"] in ("user", "tool")
-    ]
-    return [*(each._replace(is_billed=not last.usage) for each in earlier), last]
+    earlier = last._replace(usage=None, is_billed=not last.usage, is_earlier=True)
+    found = []
+    chat_hash = hash(str(last.messages[:added]))
+    for place, turn in enumerate(turns):
+        chat_hash = hash((chat_hash, turn["role"], str(turn["content"]), str(turn.get("tool_calls"))))
+        if 0 < place < len(turns) - 1 and turn["role"] == "assistant" and turns[place - 1]["role"] in ("user", "tool"):
+            asked = last.messages[: added + place]
+            found.append(earlier._replace(messages=asked, replies=replies_in(turn), chat_hash=chat_hash))
+    return [*found, last._replace(chat_hash=chat_hash)]
 
 
 def _as_choice(turn: dict[str, Any], row: Row) -> dict[str, Any]:
     return {"message": turn, "finish_reason": row.get("finish_reason") or "stop"}
+
+
+def _is_litellm(row: Row) -> bool:
+    return "call_type" in row and "model" in row
 
 
 def _litellm(row: Row) -> Exchange:

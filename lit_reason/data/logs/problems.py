@@ -1,26 +1,28 @@
 """The problems of the `agree` task, each with its reference for a gold."""
 
-import json
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from lit_reason.data.logs.files import Skips, read_exchanges
 from lit_reason.data.logs.opening import open_log
-from lit_reason.data.logs.requests import NO_REQUEST
-from lit_reason.data.logs.traffic import Request, Traffic
+from lit_reason.data.logs.requests import NO_REQUEST, NO_RESPONSE
+from lit_reason.data.logs.traffic import MOST_REQUESTS, Request, Traffic
 from lit_reason.data.sources import ProblemSet
 from lit_reason.errors import UserError, require
 from lit_reason.records import Problem
 from lit_reason.tasks.agree import AgreeTask
-from lit_reason.tasks.gists import gist_of, majority
+from lit_reason.tasks.gists import Gist, calls_made, gist_of, majority
 
 _PROSE = "were answered in prose"
 _CUT = "were cut off, or got an empty reply"
+_MOST_SAMPLED = 3000  # requests. Each costs several replies before training can start
+_COMMON = 0.2  # the share of a route's references from which one constant reply would do well
 _CURES = {
     _PROSE: "name a judge with --task.url, or choose a route with tool calls, JSON or short answers",
     _CUT: "log whole replies, or raise --budget.eval_tokens if the model has just been asked for them",
-    NO_REQUEST: "log the requests too. For a batch, give its input file and its output file, as a list or a folder",
+    NO_REQUEST: "log the requests too. For a batch, give its input file and its output file, as a list, a folder or a pattern",
 }
 
 Sample = Callable[[list[Problem], AgreeTask], list[list[str]]]  # the starting model's finished replies to each
@@ -55,24 +57,25 @@ def read_logged(
             break
     _require_route(log.name, traffic)
     requests = _with_replies(log.name, traffic, task, sample)
-    problems, prose = [], []
+    references: list[tuple[Problem, Gist]] = []
+    prose = []
     scored = 0
     for request in requests:
         if not request.gists:
             traffic.unscored.add(_CUT, request.place, request.times)
-        elif task.can_score(majority(request.gists)):
-            problems.append(_with_reference(request))
+        elif task.can_score(reference := majority(request.gists)):
+            references.append((request.problem, reference))
             scored += request.times
         else:
-            prose.append(_with_reference(request))
+            prose.append(replace(request.problem, gold=reference.text))
             traffic.unscored.add(_PROSE, request.place, request.times)
-    if not problems:
+    if not references:
         skips = traffic.unscored if traffic.unscored.counts else traffic.broken
         cure = next((_CURES[reason] for reason in _CURES if reason in skips.counts), "see docs/logs.md for the formats")
         raise UserError(f"{log.name} has no request that can be scored (it has {str(skips) or 'no entry'}): {cure}")
     unscored = 1 - scored / (scored + traffic.unscored.counts.total())
     notes = _notes(traffic, unscored) + (["to score prose, name a judge with --task.url"] if prose else [])
-    return LoggedSet(log.name, problems, notes=notes, unscored=unscored, prose=prose)
+    return LoggedSet(log.name, _with_slices(references), notes=notes, is_log=True, unscored=unscored, prose=prose)
 
 
 def _require_route(name: str, traffic: Traffic) -> None:
@@ -85,12 +88,12 @@ def _require_route(name: str, traffic: Traffic) -> None:
 
 def _with_replies(name: str, traffic: Traffic, task: AgreeTask, sample: Sample | None) -> list[Request]:
     """The model is asked only if nothing was answered. Among others, a request with no response has failed."""
-    requests = traffic.close()
-    if answered := [request for request in requests if request.answered]:
+    if any(request.answered for request in traffic.requests.values()):
+        requests = traffic.close(MOST_REQUESTS)
         for request in requests:
-            traffic.broken.add("have no response", request.place, request.times - request.answered)
-        return [replace(request, times=request.answered) for request in answered]
-    if not requests:
+            traffic.broken.add(NO_RESPONSE, request.place, request.times - request.answered)
+        return [replace(request, times=request.answered) for request in requests if request.answered]
+    if not (requests := traffic.close(_MOST_SAMPLED)):
         return []
     if sample is None:
         raise UserError(
@@ -102,17 +105,25 @@ def _with_replies(name: str, traffic: Traffic, task: AgreeTask, sample: Sample |
     return [replace(request, gists=[gist_of(each, request.problem) for each in own]) for request, own in pairs]
 
 
-def _with_reference(request: Request) -> Problem:
-    """Its kind and its tools are columns, so that the verdict has a slice for each."""
-    reference = majority(request.gists)
-    row = {**request.problem.row, "kind": reference.kind}
-    if reference.kind == "tool call":
-        row["tool"] = ", ".join(sorted({str(call["name"]) for call in json.loads(reference.text)}))
-    return replace(request.problem, gold=reference.text, row=row)
+def _with_slices(references: list[tuple[Problem, Gist]]) -> list[Problem]:
+    """Each reference becomes a gold, with columns for the verdict to slice by. A constant reply fails on the rare."""
+    routes = Counter(problem.row["route"] for problem, _ in references)
+    repeats = Counter((problem.row["route"], reference.key) for problem, reference in references)
+    problems = []
+    for problem, reference in references:
+        route = problem.row["route"]
+        is_common = repeats[route, reference.key] >= max(_COMMON * routes[route], 2)
+        row = {**problem.row, "kind": reference.kind, "reply": "common" if is_common else "rare"}
+        if reference.kind == "tool call":
+            row["tool"] = ", ".join(sorted({str(call["name"]) for call in calls_made(reference.text)}))
+        problems.append(replace(problem, gold=reference.text, row=row))
+    return problems
 
 
 def _notes(traffic: Traffic, unscored: float) -> list[str]:
-    notes = [f"read a sample of {len(traffic.requests):,} distinct requests"] if traffic.is_sample else []
+    notes = ["replies are scored by agreement with the starting model, and not by golds (--task=agree)"]
+    if traffic.is_sample:
+        notes.append(f"read a sample of {len(traffic.requests):,} distinct requests")
     if traffic.broken.counts:
         notes.append(f"skipped {traffic.broken}")
     if unscored:

@@ -13,6 +13,7 @@ from lit_reason.records import Message, Problem
 from lit_reason.tasks.gists import Gist, gist_of
 
 NO_REQUEST = "have no request"
+NO_RESPONSE = "have no response"
 INCOMPLETE = "lack turns that the provider kept"
 
 _TURN_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")

@@ -4,17 +4,19 @@ import json
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from lit_reason.data.cells import Unusable, unpack
+from lit_reason.data.cells import NOBODY, Unusable, unpack
 from lit_reason.grading.thinking import ThinkingMarks
 
 FAILED = "failed"
 PARTIAL = "ended before the reply did"
 
 _FAILURES = ("failed", "failure", "error")
+_NO_ERROR = NOBODY | {"false", "0"}  # as a CSV file has it
 _UNFINISHED = ("cancelled", "in_progress", "queued", "abort")
 _CUT = ("length", "max_tokens", "max_output_tokens", "content_filter", "incomplete")
 _OWN_ITEMS = (None, "message", "reasoning", "function_call")  # any other is a call of a tool that the provider runs
 _RESPONSE_KEYS = ("choices", "usage", "status_code", "object", "output")
+_WRAPPER_KEYS = {"body", "headers", "status", "statusCode", "time", "response_time"}
 _MOST_TOKENS = 10**9
 _MARKS = ThinkingMarks.of(None)
 
@@ -51,7 +53,9 @@ def parsed(cell: Any) -> Any:
 def require_success(record: dict[str, Any]) -> None:
     """Of a row, a response, or what wraps one."""
     status = str(record.get("status_code") or record.get("statusCode") or record.get("status") or "").lower()
-    if parsed(record.get("error")) or status in _FAILURES or (status.isdecimal() and int(status) >= 400):
+    error = parsed(record.get("error"))
+    has_error = error and str(error).lower() not in _NO_ERROR
+    if has_error or status in _FAILURES or (status.isdecimal() and int(status) >= 400):
         raise Unusable(FAILED)
     if status in _UNFINISHED:
         raise Unusable(PARTIAL)
@@ -70,7 +74,8 @@ def whole(cell: Any) -> Any:
     if not response or (isinstance(response, list) and all(map(_is_item, response))):
         return response
     if not _is_response(response):  # a reply in JSON may have keys such as `status` too
-        return {"role": "assistant", "content": cell if isinstance(response, list) and isinstance(cell, str) else response}
+        is_array = isinstance(response, list) and isinstance(cell, str)  # and so no list of a message's parts
+        return {"role": "assistant", "content": cell if is_array else response}
     if "body" in response:
         require_success(response)
         return whole(response["body"])
@@ -130,7 +135,7 @@ def _is_response(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     is_error = "error" in value and value.keys() <= {"error", "type", "status", "request_id"}
-    is_wrapper = "body" in value and value.keys() <= {"body", "headers", "status", "statusCode", "time", "response_time"}
+    is_wrapper = "body" in value and value.keys() <= _WRAPPER_KEYS
     return is_wrapper or is_error or not value.keys().isdisjoint(_RESPONSE_KEYS) or _is_item(value)
 
 
@@ -165,8 +170,10 @@ def _items(items: list[dict[str, Any]], is_cut: bool) -> Reply:
             calls.append(item)
         else:
             text += text_in(content) or item.get("refusal") or ""
-            parts = text_in(content, ("thinking",)) if isinstance(content, list) else ""
-            thinking += item.get("reasoning_content") or item.get("reasoning") or item.get("thinking") or parts
+            parts = content if isinstance(content, list) else []
+            apart = item.get("reasoning_content") or item.get("reasoning") or item.get("thinking")
+            thinking += apart or text_in(parts, ("thinking",))
+            calls += [part | {"arguments": part["input"]} for part in parts if part.get("type") == "tool_use"]
             calls += item.get("tool_calls") or ([item["function_call"]] if item.get("function_call") else ())
     thought, text = _without_thinking(text)
     return Reply(text, thinking + thought, calls, is_cut, used_hosted_tool)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from lit_reason.data.cells import Unusable, id_of
 from lit_reason.data.clusters import digest_of
-from lit_reason.data.logs.files import MISSHAPEN, Place, Skips
-from lit_reason.data.logs.formats import UNKNOWN, Exchange
+from lit_reason.data.logs.files import Place, Skips
+from lit_reason.data.logs.formats import MISSHAPEN, UNKNOWN, Exchange
 from lit_reason.data.logs.requests import INCOMPLETE, NO_REQUEST, gists_of, problem_of, turns_after
 from lit_reason.data.logs.routes import cell_of, route_of
 from lit_reason.records import Message, Problem
@@ -61,9 +61,9 @@ class Traffic:
         except MISSHAPEN:
             self.broken.add(UNKNOWN, place)
 
-    def close(self) -> list[Request]:
+    def close(self, most: int) -> list[Request]:
         """From here on, `unscored` counts as much of the log as the requests are drawn from."""
-        self._thin_out()
+        self._thin_out(most)
         for reason, count in self.unscored.counts.items():
             self.unscored.counts[reason] = round(count * self._cutoff / _ALL)
         return list(self.requests.values())
@@ -97,7 +97,7 @@ class Traffic:
         request.answered += bool(exchange.replies)
         self.requests[rank] = request
         if len(self.requests) > 1.5 * MOST_REQUESTS:
-            self._thin_out()
+            self._thin_out(MOST_REQUESTS)
 
     def _described(self, problem: Problem, exchange: Exchange, place: Place, route: str) -> Problem:
         """Only the columns that the user names are kept, as the others may hold keys and addresses."""
@@ -106,8 +106,8 @@ class Traffic:
         group = named or exchange.conversation or ("" if self.group_column else f"{place[0]}:{place[1]}")
         return replace(problem, row={"route": route} | row, group_value=group)
 
-    def _thin_out(self) -> None:
+    def _thin_out(self, most: int) -> None:
         """The lowest ranks stay, so the sample does not depend on the order of the log."""
-        if len(self.requests) > MOST_REQUESTS:
-            self._cutoff = sorted(self.requests)[MOST_REQUESTS]
+        if len(self.requests) > most:
+            self._cutoff = sorted(self.requests)[most]
             self.requests = {rank: each for rank, each in self.requests.items() if rank < self._cutoff}
