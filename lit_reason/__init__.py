@@ -14,6 +14,7 @@ _HOMES = {
     "tasks": ["FunctionTask", "Task"],
     "predict.predictor": ["Prediction", "Predictor"],
     "cli.compress": ["compress"],
+    "analysis.audit": ["audit"],
     "analysis.folders": ["compare"],
     "workflows.export": ["export"],
     "compression.conclusion": ["CompressResult"],
@@ -22,6 +23,7 @@ __all__ = [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
     # ruff: noqa: F401
+    from lit_reason.analysis.audit import audit
     from lit_reason.analysis.folders import compare
     from lit_reason.callbacks.budget import BudgetEnforcer
     from lit_reason.callbacks.entropy import EntropyLogger

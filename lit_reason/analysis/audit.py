@@ -81,7 +81,11 @@ class Bill:
     def command(self) -> str:
         """The model's name comes from the log, so it is used only if it has the form of a Hub id."""
         route = self.start.route
-        words = ["lit-reason", "compress", f"--policy.name={route.model if _HUB_ID.fullmatch(route.model) else 'MODEL'}"]
+        words = [
+            "lit-reason",
+            "compress",
+            f"--policy.name={route.model if _HUB_ID.fullmatch(route.model) else 'MODEL'}",
+        ]
         listed = ", ".join("'" + name.replace("'", "''") + "'" for name in self.logs)
         words.append(f"--data.train={self.logs[0] if len(self.logs) == 1 else f'[{listed}]'}")
         if len(self.listed) > 1:

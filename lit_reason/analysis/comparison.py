@@ -229,6 +229,7 @@ def comparison_json(comparison: Comparison, prices: Prices | None = None, shown:
     record["measure"] = comparison.measure
     sizes = {"distinct_problems": pairs.clusters(), "problems_needed": verdict.problems_needed}
     scope = {"coverage": verdict.coverage, "doubts": verdict.doubts, "not_checked": verdict.not_checked}
+    scope["unscored_traffic"] = verdict.unscored_traffic
     scope["slices"] = list(map(_slice_record, verdict.slices))
     listed = [{"name": each.name, "accuracy": each.accuracy, "tokens_per_problem": each.tokens} for each in shown]
     others: dict[str, Any] = {"free_alternative": comparison.standing, "points": listed}

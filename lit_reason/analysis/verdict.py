@@ -44,6 +44,7 @@ class Verdict:
     slices: list[Slice] = field(default_factory=list)  # the harmed ones first
     doubts: list[str] = field(default_factory=list)  # they are among the reasons too
     not_checked: list[str] = field(default_factory=list)
+    unscored_traffic: float = 0.0  # of a log: the share of its requests that the problems do not stand for
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,9 @@ def judge(
     if left_out:
         counts = ", and ".join(f"{count:,} that {why}" for why, count in left_out.items())
         reasons.append(f"The verdict covers {_share_down(coverage)} of the problems. It leaves out {counts}.")
-    return replace(verdict, reasons=reasons, doubts=doubts)
+    if unscored := max(side.evaluation.checks.unscored_traffic for side in (pairs.base, pairs.tuned)):
+        reasons.append(f"It does not speak for {unscored:.1%} of the log's requests, which could not be scored.")
+    return replace(verdict, reasons=reasons, doubts=doubts, unscored_traffic=unscored)
 
 
 def _unless_hidden(verdict: Verdict, doubts: list[str], margin: float, measure: str) -> Verdict:

@@ -12,6 +12,7 @@ from lit_reason.terminal import one_line
 
 # name: (module, summary). The module has `run(argv)`, or else a function of that name whose parameters are the flags.
 COMMANDS = {
+    "audit": ("audit", "show how much of the bill in your logs is thinking"),
     "compress": ("compress", "do the whole job: from a model and a file to a verdict and a cheaper model"),
     "baselines": ("commands", "measure what a prompt, forcing or packing saves with no training"),
     "check": ("commands", "find what would go wrong in `fit`, before a long run"),

@@ -18,7 +18,7 @@ from lit_reason.cli.trainer import ReasoningCLI
 from lit_reason.compression.clock import Clock
 from lit_reason.compression.conclusion import CompressResult
 from lit_reason.config import Config
-from lit_reason.data.datamodule import Source
+from lit_reason.data.datamodule import Source, default_task
 from lit_reason.errors import require
 from lit_reason.preflight.alternatives import BaselineSettings
 from lit_reason.recipes import contents, read, shipped
@@ -73,7 +73,7 @@ def compress(
     Args:
         policy: A Hub id or a folder.
         train: A path, a Hub id, a list of dicts, a `datasets.Dataset`, or a list of `Source`.
-        task: A task's name, a reward function or a `Task`. By default `math`.
+        task: A task's name, a reward function or a `Task`. By default `agree` for a log, and otherwise `math`.
         tools: Functions that the model may call, as TRL takes them. Replies are then episodes.
         environment_factory: An environment's class, as TRL takes it.
         margin: The loss of accuracy that you accept, as a share. By default 0.02.
@@ -87,6 +87,8 @@ def compress(
     require(not isinstance(flags, str), 'flags must be a list, as in flags=["--optim.lr=1e-5"]')
     sources = {"train": train, "val": val, "test": test}
     paths = {name: os.fspath(source) for name, source in sources.items() if isinstance(source, str | os.PathLike)}
+    if task is None and "train" not in paths and default_task({"train": train}, "compress") == "agree":
+        task = "agree"
     own = None if task is None or isinstance(task, str) else copy.copy(make_task(task))
     named = {
         "policy": policy and {"name": os.fspath(policy)},

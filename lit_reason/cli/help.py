@@ -9,9 +9,10 @@ _TRAINING, _EVALUATING, _USING = "compress check fit", "baselines validate test 
 FLAGS = [
     ("--config", _EVERY, "A recipe or a YAML file. It may be repeated, and flags win over it."),
     ("--policy.name", _EVERY, "The model: a Hub id, a folder or a LoRA adapter."),
-    ("--task", _EVERY, "math (the default), number, choice, exact, json, code, judge, or your own module.name."),
+    ("--task", _EVERY, "math (the default), number, choice, exact, json, code, judge, agree, or your module.name."),
     ("--task.pass_score", f"{_TRAINING} {_EVALUATING}", "The score from which a reply counts as correct: 1."),
     ("--data.train", _TRAINING, "The problems to train on: a file, a Hub id or a benchmark's name."),
+    ("--data.route", "compress baselines", "Of a log, take only this route, as `audit` names it."),
     ("--margin", "compress fit baselines scale", "The loss of accuracy that you accept, as a share: 0.02."),
     ("--time_limit", "compress", "A limit on the whole command, such as 45m or 8h. Training stops in time to judge."),
     ("--data.val", "compress", "The problems to choose a checkpoint and to judge on. By default some of --data.train."),

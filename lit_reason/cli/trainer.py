@@ -17,7 +17,7 @@ from lit_reason.cli import arguments
 from lit_reason.cli.console import set_up_console
 from lit_reason.cli.parsing import OneLineErrors
 from lit_reason.config import PARTS, SETTINGS, Config
-from lit_reason.data.datamodule import ProblemDataModule, Source
+from lit_reason.data.datamodule import ProblemDataModule, Source, default_task
 from lit_reason.errors import UserError, require
 from lit_reason.module import ReasoningModule
 from lit_reason.runs.opening import run_of
@@ -136,7 +136,10 @@ class ReasoningCLI(LightningCLI):
             self._parse_over({"data": split}, args)
 
     def _parsed(self) -> dict[str, Any]:
-        return yaml.safe_load(self.parser.dump(self.config, skip_unset=False, skip_validation=True))
+        written = yaml.safe_load(self.parser.dump(self.config, skip_unset=False, skip_validation=True))
+        if not written["task"]["name"]:
+            written["task"]["name"] = self.config.task.name = default_task(_with_sources(written["data"]), self.command)
+        return written
 
     def _parse_over(self, stored: dict[str, Any], args: list[str]) -> None:
         """Parse again, with `stored` as the first and weakest config."""
@@ -172,18 +175,13 @@ class ReasoningCLI(LightningCLI):
             for name in names if key != "scale" else ():
                 written.pop(key or name, None)
         built.objective.margin = built.margin
-        sources: Any = {
-            name: list(map(_source, own))
-            for name in ("train", "val", "test")
-            if isinstance(own := built.data[name], list)
-        }
         self.settings = Config(
             **{
                 key: built[key]
                 for key in (*SETTINGS, *PARTS, "sampler", "methods", "objective", "checkpoint", "margin")
             },
             task=self.task or make_task(built.task),
-            data=ProblemDataModule(built.eval, built.seed_everything, **dict(built.data.items()) | sources),
+            data=ProblemDataModule(built.eval, built.seed_everything, **_with_sources(dict(built.data.items()))),
             trainer=dict(vars(built.trainer)),
             output=self._output(),
             start=self.start,
@@ -191,6 +189,11 @@ class ReasoningCLI(LightningCLI):
             trusted=self.trust.covers(written),
             written=written | {"ckpt_path": str(self.start.path) if self.start else None},
         )
+
+
+def _with_sources(data: dict[str, Any]) -> dict[str, Any]:
+    lists = (name for name in ("train", "val", "test") if isinstance(data[name], list))
+    return data | {name: list(map(_source, data[name])) for name in lists}
 
 
 def _source(item: Any) -> Source | str:

@@ -17,6 +17,7 @@ from lit_reason.errors import require
 from lit_reason.records import Problem
 from lit_reason.settings import EvalProtocol
 from lit_reason.tasks import MathTask
+from lit_reason.tasks.agree import PROSE_SET
 from lit_reason.tasks.instructions import SET_NAME, instruction_problems
 from lit_reason.tasks.packing import require_packable
 
@@ -26,6 +27,7 @@ Cluster = list[tuple[str, Problem]]  # one copy of each of its problems, with th
 # The most that choosing and judging take: of the training data, and of a --data.val that is the user's own.
 _OF_TRAIN, _OF_VAL = (0.1, 0.4), (0.2, 1.0)
 _FEWEST_TO_CHOOSE, _MOST_TO_CHOOSE = 64, 256
+_MOST_PROSE = 200
 _FEWEST_REPLIES = 48  # in a validation: with fewer, luck would choose the checkpoint
 
 
@@ -38,7 +40,7 @@ class Split:
     choosing_size: Size
     judging_size: Size
     holdout: Holdout | None  # for checkpoints, so that a later `validate` takes no problem that was trained on
-    general: Sets = field(default_factory=dict)  # the shipped instructions
+    general: Sets = field(default_factory=dict)  # the shipped instructions, and a log's prose that no judge scores
 
     @property
     def other_skills(self) -> dict[str, Sets]:
@@ -179,7 +181,9 @@ class SplitDataModule(ProblemDataModule):
         self.check_slices(split.judging)
         for problems in test.values():
             self._give_own_prompt(problems[0].source)
-        return replace(split, general={SET_NAME: instruction_problems()}) if self.general_instructions else split
+        general = {SET_NAME: instruction_problems()} if self.general_instructions else {}
+        prose = clustered({PROSE_SET: [replace(problem, source=PROSE_SET) for problem in self.prose]})
+        return replace(split, general=general | lowest(prose, _MOST_PROSE))
 
     def _give_own_prompt(self, source: str) -> None:
         """The instruction of the training task would spoil another skill. That of `math` only sets a format."""

@@ -13,7 +13,7 @@ PACE = {
     *(f"--trainer.{name}" for name in ("devices", "num_nodes", "strategy", "logger", "enable_progress_bar")),
     *(f"--task.{name}" for name in ("url", "workers", "timeout", "concurrency")),
     *(f"--baselines.{name}" for name in ("hour_price", "output_price", "input_price", "monthly_requests")),
-    *("--checkpoint.every_steps", "--time_limit"),
+    *("--checkpoint.every_steps", "--time_limit", "--data.private"),
     *("--optim.micro_batch_tokens", "--policy.activation_checkpointing", "--policy.compile"),
 }
 # A command's own flags say where it writes and starts, and a checkpoint keeps its own split.

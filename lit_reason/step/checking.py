@@ -37,7 +37,8 @@ def finish_evaluation(
             doubts.append(one_line(found.doubt))
             log.warning(f"On {one_line(name)}: {doubts[-1]}")
     collector.task.grader.failures = failures  # that metric counts the model's replies only
-    writer.finish(Checks(scorer_doubts=doubts, slices=list(slices), problems=facts))
+    unscored = max(collector.task_of(problems[0]).unscored_traffic for problems in sets.values())
+    writer.finish(Checks(scorer_doubts=doubts, slices=list(slices), problems=facts, unscored_traffic=unscored))
 
 
 def _columns(problem: Problem, named: Sequence[str]) -> dict[str, str | float]:

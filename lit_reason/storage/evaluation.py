@@ -76,6 +76,7 @@ class Checks:
     scorer_doubts: list[str] = field(default_factory=list)
     slices: list[str] = field(default_factory=list)  # the columns that --slices named
     problems: dict[str, list[ProblemFacts]] = field(default_factory=dict)  # by set
+    unscored_traffic: float = 0.0  # of a log: the share of its requests that the problems do not stand for
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ ADDED_FLAGS: dict[str, Any] = {
     "--budget.answer_tokens": None,
     "--budget.force_answer": False,
     "--data.group_column": None,
+    "--data.route": None,
+    "--data.route_column": None,
     "--margin": 0.02,
     "--methods": None,
     "--optim.target_kl": None,

@@ -27,6 +27,7 @@ class AgreeTask(JudgeTask):
     samples: int = 5
 
     name = "agree"
+    rules = ""  # it reads no column but the gold
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,6 +42,9 @@ class AgreeTask(JudgeTask):
 
     def can_score(self, reference: Gist) -> bool:
         return reference.kind != "prose" or bool(self.url and reference.text)
+
+    def criteria(self, problem: Problem) -> dict[str, float] | None:
+        return super().criteria(replace(problem, row={}))
 
     def gradable(self, problem: Problem) -> bool:
         return self.can_score(gist_of(problem.gold, problem))

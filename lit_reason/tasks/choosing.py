@@ -6,6 +6,7 @@ from typing import Any
 
 from lit_reason.errors import UserError, require
 from lit_reason.tasks import (
+    AgreeTask,
     ChoiceTask,
     CodeTask,
     ExactTask,
@@ -24,7 +25,7 @@ from lit_reason.tasks.tool_use import ToolUse
 BUILT_IN: dict[str, type[Task]] = {
     task.name: task for task in (MathTask, NumberTask, ChoiceTask, LabelTask, ExactTask, JsonTask, CodeTask, JudgeTask)
 }
-BUILT_IN[EnvironmentTask.name] = EnvironmentTask
+BUILT_IN |= {AgreeTask.name: AgreeTask, EnvironmentTask.name: EnvironmentTask}
 FUNCTION = "function:"  # before a stored name: there is no need to import it to prompt the model or to read a reply
 
 
@@ -33,14 +34,15 @@ class TaskSettings:
     """How a problem is put to the model, and how its reply is scored.
 
     Args:
-        name: math, number, choice, label, exact, json, code, judge, or the module.name of a reward function or a
-            Task. --task sets this.
+        name: math, number, choice, label, exact, json, code, judge, agree, or the module.name of a reward function or a
+            Task. --task sets this. null is agree for a log, and otherwise math.
         pass_score: The score from which a reply counts as correct.
         timeout: Seconds for one call of your own scoring code or of the judge, for a program that waits, or for a tool.
         schema: For json: a JSON Schema that replies must fit, or the path of one.
         args: Other arguments: labels for label, seconds and memory_mb for code, rubric and max_tokens for judge,
             weights for several functions, or your own class's.
-        url: For judge: its server, as in http://localhost:8000/v1. Its key is read from LIT_REASON_JUDGE_API_KEY.
+        url: For judge and agree: the judge's server, as in http://localhost:8000/v1. Its key is read from
+            LIT_REASON_JUDGE_API_KEY.
         model: For judge: the server's name for it; null is the only model that it serves.
         workers: For code: the programs that run at once; null is one a core, up to 8. For judge: requests; null is 16.
         tools: The module.name of a list of functions, as TRL takes them. The model calls them until it answers.
@@ -50,7 +52,7 @@ class TaskSettings:
         concurrency: The episodes that run at once, each with its own thread and environment.
     """
 
-    name: str = "math"
+    name: str | None = None
     pass_score: float = 1.0
     timeout: float = 60.0
     schema: dict[str, Any] | str | None = None

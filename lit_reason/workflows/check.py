@@ -36,7 +36,8 @@ class CheckSettings:
 def check(config: Config, settings: CheckSettings) -> Iterator[findings.Finding]:
     """Those that need no weights come first."""
     config = _without_gpus(config) if settings.card else config
-    llm, machine, data = checked_llm(config, "fit"), Machine.of(config, "fit"), config.data
+    llm = checked_llm(config, "fit", may_sample=False)
+    machine, data = Machine.of(config, "fit"), config.data
     step, steps = config.start.step if config.start else 0, machine.trainer.max_steps
     collector = llm.collector(data.task, data.tasks)
     check_learning(config, steps)

@@ -91,7 +91,7 @@ def _open_run(module: ReasoningModule, trainer: Trainer, stage: str) -> None:
     if describes_run:
         run.mark(stage, finished=False)
         save_config(config, run)
-    connect_wandb(trainer, run)
+    connect_wandb(trainer, run, config.data.is_private)
 
 
 def listed(value: Any) -> list[Any]:

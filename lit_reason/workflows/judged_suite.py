@@ -16,6 +16,7 @@ from lit_reason.step.collector import Collector
 from lit_reason.step.fingerprints import reads_rows
 from lit_reason.storage.evaluation import Evaluation
 from lit_reason.tasks import MathTask, Task
+from lit_reason.tasks.agree import PROSE_SET, StillProseTask
 from lit_reason.tasks.instructions import SET_NAME, InstructionsTask, instruction_problems
 from lit_reason.terminal import one_line
 
@@ -24,8 +25,10 @@ _CURE = "run `verify` in the folder where `compress` ran, or name the files in -
 
 def judged_suite(judged: Evaluation, part: str, config: Config, encoder: PromptEncoder) -> Suite:
     """`part` is the folder that holds the evaluation. The run's data is read only if the stored rows lack something."""
-    if SET_NAME in judged.sets:
-        return _suite(judged, config, instruction_problems(), {SET_NAME: InstructionsTask()})
+    if SET_NAME in judged.sets or PROSE_SET in judged.sets:
+        prose = [_problem_of(row, PROSE_SET) for row in judged.sets.get(PROSE_SET, ()) if not row.sample]
+        general = {SET_NAME: InstructionsTask(), PROSE_SET: StillProseTask()}
+        return _suite(judged, config, [*instruction_problems(), *prose], general)
     rows = ((name, row) for name, own in judged.sets.items() for row in own if not row.sample)
     tasks = dict.fromkeys(judged.sets, config.task)
     suite = _suite(judged, config, [_problem_of(row, name) for name, row in rows], _as_asked(tasks, part, config))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,19 +17,22 @@ from lit_reason.errors import UserError
 from lit_reason.llm import LLM
 from lit_reason.preflight import fitting, memory
 from lit_reason.preparing import check_sampler, prepare
+from lit_reason.records import Problem
 from lit_reason.runs.changes import require_same_weights
 from lit_reason.runs.start import warn_of_another_split
 from lit_reason.sampling.sampler import Workload
 from lit_reason.step.episodes.workers import keeping_tools
 from lit_reason.strategies import ShardedStrategy, check_trainer, compute_type
-from lit_reason.tasks import Task
+from lit_reason.tasks import AgreeTask, Task
+from lit_reason.workflows.references import starting_replies
 from lit_reason.workflows.trainer_flags import settle_trainer_flags
 
 
-def checked_llm(config: Config, stage: str, llm: LLM | None = None) -> LLM:
-    """Open the model and read the data. Nothing is loaded or written yet."""
+def checked_llm(config: Config, stage: str, llm: LLM | None = None, may_sample: bool = True) -> LLM:
+    """Open the model and read the data. Nothing is loaded or written yet, unless `agree` has to sample references."""
     check_sampler(config, stage)
     llm = llm or config.open_llm()
+    config.data.starting_replies = partial(_starting_replies, config, stage) if may_sample else None
     prepare(config, llm, stage)
     name, data = str(config.policy.name), config.data
     if config.start:
@@ -39,6 +43,11 @@ def checked_llm(config: Config, stage: str, llm: LLM | None = None) -> LLM:
     if data.holdout:
         warn_of_another_split(name, data.holdout.by, data.group_column)
     return llm
+
+
+def _starting_replies(config: Config, stage: str, problems: list[Problem], task: AgreeTask) -> list[list[str]]:
+    machine = Machine.of(config, stage)
+    return starting_replies(config, machine.device, machine.dtype, problems, task)
 
 
 def make_trainer(config: Config, stage: str, **arguments: Any) -> Trainer:

@@ -26,14 +26,15 @@ _ROWS_OF_A_SET = 100  # the run folder has them all
 
 
 class WandbTables(Callback):
-    """On rank 0 only. It also ends the W&B run."""
+    """On rank 0 only. It also ends the W&B run. Of `private` data, it logs no table that holds text."""
 
-    def __init__(self, logger: WandbLogger, run: RunFolder) -> None:
+    def __init__(self, logger: WandbLogger, run: RunFolder, private: bool) -> None:
         self.logger, self.run = logger, run
+        self.private = private
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         step = trainer.global_step
-        if step in (1, trainer.max_steps) or step % _EVERY_STEPS == 0:
+        if not self.private and (step in (1, trainer.max_steps) or step % _EVERY_STEPS == 0):
             rows = [{"step": step, **row} for row in sample_rollouts(outputs["report"])]
             _log_table(self.logger, "rollouts", rows, step)
 
@@ -46,17 +47,17 @@ class WandbTables(Callback):
                 {"set": name, **asdict(row)} for name, rows in evaluation.sets.items() for row in rows[:_ROWS_OF_A_SET]
             ]
             _log_table(self.logger, "evaluation/summary", summaries, evaluation.settings.step)
-            _log_table(self.logger, "evaluation/samples", samples, evaluation.settings.step)
+            _log_table(self.logger, "evaluation/samples", [] if self.private else samples, evaluation.settings.step)
         self.logger.experiment.finish()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.logger.experiment.finish(exit_code=1)
 
 
-def connect_wandb(trainer: Trainer, run: RunFolder) -> None:
+def connect_wandb(trainer: Trainer, run: RunFolder, private: bool) -> None:
     """Called on rank 0, once the folder is known and before the logger starts."""
-    if logger := _start(trainer.loggers, run):
-        trainer.callbacks.append(WandbTables(logger, run))  # type: ignore[attr-defined]
+    if logger := _start(trainer.loggers, run, private):
+        trainer.callbacks.append(WandbTables(logger, run, private))  # type: ignore[attr-defined]
 
 
 def log_scaling(loggers: Sequence[Logger], run: RunFolder) -> None:
@@ -65,7 +66,7 @@ def log_scaling(loggers: Sequence[Logger], run: RunFolder) -> None:
         logger.experiment.finish()
 
 
-def _start(loggers: Sequence[Logger], run: RunFolder) -> WandbLogger | None:
+def _start(loggers: Sequence[Logger], run: RunFolder, private: bool = False) -> WandbLogger | None:
     logger = next((logger for logger in loggers if isinstance(logger, WandbLogger)), None)
     if logger is None:
         return None
@@ -79,6 +80,8 @@ def _start(loggers: Sequence[Logger], run: RunFolder) -> WandbLogger | None:
         options["dir"] = os.environ.get("WANDB_DIR") or str(run.path)
     if options["project"] == "lightning_logs":
         options["project"] = "lit-reason"
+    if private:  # W&B uploads all that is printed, and a warning may quote a problem
+        options["settings"] = dict(options.get("settings") or {}) | {"console": "off"}
     if os.environ.get("WANDB_SWEEP_ID"):  # the agent decides these, and W&B warns if they are given
         options |= {"id": None, "project": None}
     try:

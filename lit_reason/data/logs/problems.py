@@ -22,7 +22,7 @@ _COMMON = 0.2  # the share of a route's references from which one constant reply
 _CURES = {
     _PROSE: "name a judge with --task.url, or choose a route with tool calls, JSON or short answers",
     _CUT: "log whole replies, or raise --budget.eval_tokens if the model has just been asked for them",
-    NO_REQUEST: "log the requests too. For a batch, give its input file and its output file, as a list, a folder or a pattern",
+    NO_REQUEST: "log the requests too. For a batch, give its input and output files as a list, or their folder",
 }
 
 Sample = Callable[[list[Problem], AgreeTask], list[list[str]]]  # the starting model's finished replies to each

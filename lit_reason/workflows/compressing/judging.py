@@ -30,6 +30,7 @@ from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.evaluation import SETTINGS_FILE, read_evaluation, read_settings
 from lit_reason.storage.ownership import remove_files
 from lit_reason.storage.run_folder import evaluation_files
+from lit_reason.tasks.agree import PROSE_SET, StillProseTask
 from lit_reason.tasks.instructions import SET_NAME, InstructionsTask
 from lit_reason.terminal import one_line
 from lit_reason.workflows.compressing import models
@@ -111,7 +112,7 @@ def _test_suite(job: Job, size: Size) -> Suite:
 
 def _suites(job: Job, model: str) -> dict[Path, Suite]:
     """By the folder of their evaluation."""
-    others = replace(job.suite, tasks={**job.suite.tasks, SET_NAME: InstructionsTask()})
+    others = replace(job.suite, tasks={**job.suite.tasks, SET_NAME: InstructionsTask(), PROSE_SET: StillProseTask()})
     suites = {TEST_SET: _test_suite(job, present_size(job))}
     for name, sets in job.split.other_skills.items():
         suites[name] = replace(others, sets=sets).asked(samples=job.asked_samples)
