@@ -48,6 +48,6 @@ class Progress:
             self._drawn = time.monotonic()
 
 
-def figures(accuracy: float, tokens: float) -> str:
-    scored = "nothing scored" if math.isnan(accuracy) else f"accuracy {accuracy:.1%}"
+def figures(accuracy: float, tokens: float, measure: str) -> str:
+    scored = "nothing scored" if math.isnan(accuracy) else f"{measure} {accuracy:.1%}"
     return "nothing sampled" if math.isnan(tokens) else f"{scored}, {tokens:.1f} tokens/problem"

@@ -12,7 +12,7 @@ from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.plots import frontier_plot
 from lit_reason.analysis.runs import ADVICE_FILE, read_baselines
 from lit_reason.analysis.verdict import Outcome, is_guessing, judge
-from lit_reason.analysis.wording import FREE_FLAGS, counted, margin_words, points, relative
+from lit_reason.analysis.wording import FREE_FLAGS, counted, margin_words, measure_of, points, relative
 from lit_reason.storage.evaluation import EvalSettings
 from lit_reason.storage.files import replace_csv, replace_file
 from lit_reason.terminal import one_line, printable, table
@@ -52,8 +52,9 @@ def flags_of(point: Point, base: Point, dashes: str = "--") -> str:
 
 def advise(found: Sequence[Point], cost: Cost, margin: float, prices: Prices | None) -> Iterator[str]:
     base, *others = found
+    measure = measure_of(base.evaluation.settings.task)
     if is_guessing(base.scores):
-        yield "The model is at or near zero accuracy, or no better than chance, so no saving means anything."
+        yield f"The model is at or near zero {measure}, or no better than chance, so no saving means anything."
         yield "Advice: check --task, the golds and --budget.eval_tokens with `lit-reason check`, or use a better model."
         return
     free, proven, lines = _best_free(base, others, margin)
@@ -64,7 +65,7 @@ def advise(found: Sequence[Point], cost: Cost, margin: float, prices: Prices | N
         return
     yield f"Advice: {_ACTIONS[free.name.partition('_')[0]]}: {flags_of(free, base)}"
     if not proven:
-        yield "Its accuracy is not proven, so evaluate it on more problems before you rely on it."
+        yield f"Its {measure} is not proven, so evaluate it on more problems before you rely on it."
     yield f"Training may save more. Use `compress`, or train with: {cost.plan.command}"
 
 
@@ -78,7 +79,8 @@ def _best_free(base: Point, others: Sequence[Point], margin: float) -> tuple[Poi
     if not len(rest := unseen(Pairs(base.scores, best.scores), half)):
         return best, False, [*lines, "No problem is left to check it on."]
     verdict = judge(rest, margin)
-    changes = f"accuracy {points(verdict.accuracy_change)}, tokens {relative(verdict.token_ratio)}"
+    measure = measure_of(base.evaluation.settings.task)
+    changes = f"{measure} {points(verdict.accuracy_change)}, tokens {relative(verdict.token_ratio)}"
     lines += [f"On the other {len(rest):,}: {changes}.", one_line(" ".join(verdict.reasons))]
     return None if verdict.outcome is Outcome.WORSE else best, verdict.outcome is Outcome.SHOWN, lines
 

@@ -9,7 +9,7 @@ import numpy as np
 from lit_reason.analysis.intervals import Estimate
 from lit_reason.analysis.pairing import Pairs, pair
 from lit_reason.analysis.scores import Scores, score
-from lit_reason.analysis.wording import Table, amount, percent, points, relative
+from lit_reason.analysis.wording import Table, amount, measure_of, percent, points, relative
 from lit_reason.storage.evaluation import Evaluation
 
 
@@ -64,7 +64,8 @@ def on_frontier(found: Sequence[Point]) -> list[Point]:
 def points_table(found: Sequence[Point], base: Point) -> Table:
     """A star marks the frontier."""
     best = [id(each) for each in on_frontier(found)]
-    rows = [["* frontier", "accuracy", "tokens per problem", "change in accuracy", "change in tokens"]]
+    measure = measure_of(base.evaluation.settings.task)
+    rows = [["* frontier", measure, "tokens per problem", f"change in {measure}", "change in tokens"]]
     for each in found:
         accuracy, tokens = Pairs(base.scores, each.scores).changes()
         changed = ["", ""] if each is base else [points(accuracy), relative(tokens)]

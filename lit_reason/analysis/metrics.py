@@ -11,7 +11,16 @@ import numpy as np
 
 from lit_reason.analysis.intervals import Estimate
 from lit_reason.analysis.scores import Scores, by_problem, known_mean, levels, score
-from lit_reason.analysis.wording import Table, amount, describe_model, describe_protocol, is_maths, percent, strict_json
+from lit_reason.analysis.wording import (
+    Table,
+    amount,
+    describe_model,
+    describe_protocol,
+    is_maths,
+    measure_of,
+    percent,
+    strict_json,
+)
 from lit_reason.grading.normalise import answer_key
 from lit_reason.records import EvalSample
 from lit_reason.storage.evaluation import FORMAT_VERSION, Evaluation, read_evaluation
@@ -78,14 +87,14 @@ def stored_names(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def summary_text(evaluation: Evaluation) -> str:
     settings = evaluation.settings
     heading = f"{one_line(describe_model(settings))}\n{describe_protocol(settings)}; 95% intervals"
-    return "\n\n".join(
-        [heading, *map(table, summary_tables(*summarise(evaluation))), *map(one_line, evaluation.doubts)]
-    )
+    tables = summary_tables(*summarise(evaluation), measure_of(settings.task))
+    return "\n\n".join([heading, *map(table, tables), *map(one_line, evaluation.doubts)])
 
 
-def summary_tables(overall: Summary, sets: dict[str, Summary]) -> list[Table]:
+def summary_tables(overall: Summary, sets: dict[str, Summary], measure: str = "accuracy") -> list[Table]:
     named = [*sets.items(), *([("all sets", overall)] if len(sets) > 1 else [])]
-    main = [["set", "problems", "accuracy", "tokens per problem", "tokens per correct answer", "truncated", "unscored"]]
+    right = "correct" if measure == "accuracy" else "agreeing"
+    main = [["set", "problems", measure, "tokens per problem", f"tokens per {right} answer", "truncated", "unscored"]]
     for name, s in named:
         measured = [percent(s.accuracy), amount(s.tokens), amount(s.tokens_per_correct), percent(s.truncated)]
         main.append([name, f"{s.problems:,}", *measured, f"{s.unscored:,}"])

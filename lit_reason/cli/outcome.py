@@ -1,6 +1,7 @@
 """What `fit`, `validate` and `test` print when they end."""
 
 from lit_reason.analysis.metrics import headline, summary_text
+from lit_reason.analysis.wording import measure_of
 from lit_reason.storage.evaluation import (
     Evaluation,
     describe_changes,
@@ -25,10 +26,11 @@ def outcome_text(run: RunFolder, trained: bool) -> str:
 
 def _before_and_after(first: Evaluation, last: Evaluation) -> str:
     before, after = headline(first), headline(last)
+    measure = measure_of(last.settings.task)
     rows = [["", f"step {first.settings.step}", f"step {last.settings.step}", "change"]]
     for prefix in ["", *(f"{name}/" for name in last.sets if len(last.sets) > 1)]:
         old, new = before[f"{prefix}accuracy"], after[f"{prefix}accuracy"]
-        rows.append([f"{prefix}accuracy", f"{old:.1%}", f"{new:.1%}", f"{100 * (new - old):+.1f} points"])
+        rows.append([prefix + measure, f"{old:.1%}", f"{new:.1%}", f"{100 * (new - old):+.1f} points"])
         old, new = before[f"{prefix}tokens_per_problem"], after[f"{prefix}tokens_per_problem"]
         rows.append([f"{prefix}tokens per problem", f"{old:.1f}", f"{new:.1f}", f"{new / old - 1:+.1%}" if old else ""])
     settings = last.settings

@@ -66,8 +66,8 @@ def shortfall(size: Size, margin: float) -> str | None:
     points = math.ceil(1000 * size.margin) / 10
     could = f"a margin of about {points:g} points" if size.margin < 1 else "no margin"
     return (
-        f"With accuracy unchanged, {size} can show {could}, and --margin asks for {100 * margin:g}. "
-        "The run goes on, as a gain in accuracy can still show it."
+        f"With no loss at all, {size} can show {could}, and --margin asks for {100 * margin:g}. "
+        "The run goes on, as a gain can still show it."
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lit_reason.analysis.metrics import headline, write_summary
-from lit_reason.analysis.wording import duration
+from lit_reason.analysis.wording import duration, measure_of
 from lit_reason.errors import CleanStop, UserError
 from lit_reason.evaluation.allowance import Allowance, Tokens
 from lit_reason.evaluation.suite import Suite
@@ -159,7 +159,8 @@ class _Evaluator:
         totals, new = self._totals, self._totals - self._saved_before
         seconds = time.monotonic() - self._started
         accuracy = totals["correct"] / totals["scored"] if totals["scored"] else math.nan
-        text = f"{figures(accuracy, totals['tokens'] / totals['rows'])}, {new['tokens'] / seconds:,.0f} tokens/s"
+        so_far = figures(accuracy, totals["tokens"] / totals["rows"], measure_of(self.suite.task.name))
+        text = f"{so_far}, {new['tokens'] / seconds:,.0f} tokens/s"
         left = self.progress.bar.total - totals["rows"]
         return f"{text}, about {duration(seconds * left / new['rows'])} left" if left else text
 

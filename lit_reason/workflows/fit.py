@@ -40,7 +40,7 @@ def build(config: Config, stage: str, first: Sequence[Callback] = ()) -> tuple[R
     llm, flags = checked_llm(config, stage, module.llm), config.trainer
     callbacks = [*first, *listed(flags["callbacks"]), SignalListener(llm.ranks), config.objective]
     if llm.stages.shown:
-        callbacks.append(StageBar(llm.stages))
+        callbacks.append(StageBar(llm.stages, config.task.name))
     if flags["enable_checkpointing"] is not False:
         callbacks.append(config.checkpoint)
     return module, make_trainer(
