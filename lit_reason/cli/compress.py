@@ -87,8 +87,7 @@ def compress(
     require(not isinstance(flags, str), 'flags must be a list, as in flags=["--optim.lr=1e-5"]')
     sources = {"train": train, "val": val, "test": test}
     paths = {name: os.fspath(source) for name, source in sources.items() if isinstance(source, str | os.PathLike)}
-    if task is None and "train" not in paths and default_task({"train": train}, "compress") == "agree":
-        task = "agree"
+    default = None if train is None or "train" in paths else default_task({"train": train}, "compress")
     own = None if task is None or isinstance(task, str) else copy.copy(make_task(task))
     named = {
         "policy": policy and {"name": os.fspath(policy)},
@@ -99,7 +98,8 @@ def compress(
         "time_limit": time_limit,
     }
     argv = ["compress", f"--trust_code={trust_code}", *map(str, flags)]
-    config, settings = _parse(argv, {key: value for key, value in named.items() if value is not None}, own)
+    from_python = {key: value for key, value in named.items() if value is not None}
+    config, settings = _parse(argv, from_python, own, "math" if tools or environment_factory else default)
     for name, source in sources.items():
         if source is not None and name not in paths:
             setattr(
@@ -134,7 +134,7 @@ def run(argv: list[str]) -> None:
 
 
 def _parse(
-    argv: list[str], from_python: dict[str, Any] | None = None, task: Task | None = None
+    argv: list[str], from_python: dict[str, Any] | None = None, task: Task | None = None, default: str | None = None
 ) -> tuple[Config, CompressSettings]:
     """Weakest first: `recommended` without its model and data, the hardware, the user's configs, their flags."""
     layers, flags = arguments.configs_and_flags(argv[1:])
@@ -171,7 +171,8 @@ def _parse(
     configs += [yaml.safe_dump(from_python)] if from_python else []
 
     groups = {"baselines": BaselineSettings, "": _Own}
-    cli = ReasoningCLI(argv, "fit", groups, [*(f"--config={layer}" for layer in configs), *flags], task, from_python)
+    layered = [*(f"--config={layer}" for layer in configs), *flags]
+    cli = ReasoningCLI(argv, "fit", groups, layered, task, from_python, default)
     require(
         cli.config.ckpt_path in (None, "last"),
         "`compress` goes on by itself, so leave --ckpt_path out: to start from a checkpoint, export it first",

@@ -46,6 +46,7 @@ class ReasoningCLI(LightningCLI):
         flags: `argv`'s flags as the parser takes them, if the command prepares them itself.
         task: In place of --task, one that no flag can name.
         named: Settings that the user gave in Python, which are trusted as flags are.
+        default: The task's name where none is given, if the flags do not tell it.
     """
 
     settings: Config
@@ -60,12 +61,14 @@ class ReasoningCLI(LightningCLI):
         flags: list[str] | None = None,
         task: Task | None = None,
         named: Mapping[str, Any] | None = None,
+        default: str | None = None,
     ) -> None:
         set_up_console()
         self.command = argv[0]
         self.stage = stage
         self.groups = groups or {}
         self.task = task
+        self.default = default
         self.trust = arguments.trust_in(argv[1:])
         self.trust.allow(named or {})
         super().__init__(
@@ -137,8 +140,9 @@ class ReasoningCLI(LightningCLI):
 
     def _parsed(self) -> dict[str, Any]:
         written = yaml.safe_load(self.parser.dump(self.config, skip_unset=False, skip_validation=True))
-        if not written["task"]["name"]:
-            written["task"]["name"] = self.config.task.name = default_task(_with_sources(written["data"]), self.command)
+        if not (task := written["task"])["name"]:
+            name = "math" if task["tools"] or task["environment"] else self.default
+            task["name"] = self.config.task.name = name or default_task(_with_sources(written["data"]), self.command)
         return written
 
     def _parse_over(self, stored: dict[str, Any], args: list[str]) -> None:
