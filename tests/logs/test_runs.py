@@ -5,6 +5,7 @@ import json
 import pytest
 import wandb
 
+from lit_reason import compress
 from lit_reason.storage.evaluation import read_evaluation
 from tests.faulty_server import FaultyServer
 from tests.guesser import fit, save_chain
@@ -37,18 +38,26 @@ def on_server(server, *flags):
 
 
 @pytest.mark.slow
-def test_compress_needs_only_the_model_and_the_log(dawdler, tmp_path, capsys):
+def test_compress_on_a_log_sees_that_its_prose_is_gone(dawdler, tmp_path, capsys):
     rows = sevens(90) + [pair(f"Tell me of the number {n}.", ESSAY) for n in range(10)]
-    out = tmp_path / "out"
-    lit_reason("compress", *SMALL, policy__name=dawdler, data__train=save(tmp_path / "log.jsonl", rows), output=out)
+    out, path = tmp_path / "out", save(tmp_path / "log.jsonl", rows)
+    with pytest.raises(SystemExit, match="3"):
+        lit_reason("compress", *SMALL, policy__name=dawdler, data__train=path, output=out)
     summary, progress = capsys.readouterr()
     verdict = json.loads((out / "verdict.json").read_text())
-    assert (verdict["verdict"], verdict["measure"]) == ("shown", "agreement")
+    assert (verdict["measure"], verdict["accuracy_change"]["value"]) == ("agreement", 0)
+    assert (verdict["slices"][0]["name"], verdict["slices"][0]["state"]) == ("set prose_replies", "harmed")
     assert verdict["unscored_traffic"] == pytest.approx(0.1)
     assert "It does not speak for 10.0% of the log's requests" in summary and "--task=agree" in progress
-    assert "set prose_replies" in [each["name"] for each in verdict["slices"]]
     assert "accura" not in (summary + progress).lower()
-    assert not [path.name for path in (out / "model").iterdir() if SECRET.encode() in path.read_bytes()]
+
+
+@pytest.mark.slow
+def test_compress_on_bare_requests_exports_none_of_their_text(dawdler, tmp_path):
+    result = compress(dawdler, [{"request": row["request"]} for row in sevens(90)], output=tmp_path, flags=SMALL)
+    assert result.verdict == "shown" and "agreement" in (result.model / "README.md").read_text()
+    assert read_evaluation(tmp_path / "judging/trained").settings.task == f"agree(majority of 5 from {dawdler})"
+    assert not [path.name for path in result.model.iterdir() if SECRET.encode() in path.read_bytes()]
 
 
 @pytest.mark.slow
