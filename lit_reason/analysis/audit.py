@@ -105,9 +105,9 @@ class Bill:
         rows = [["route", "model", "requests", *PARTS, "share", "median", "99%", "cut", "loops", "scorable"]]
         for each in self.listed[:most]:
             tally, scored = each.tally, scorable(each.tally)
-            amounts = self.amounts(tally)
+            amounts, model = self.amounts(tally), each.route.model.rpartition("/")[2]
             counts = percentile(tally, 0.5), percentile(tally, 0.99), tally.cut, tally.looping
-            row = [one_line(each.route.name, 40), one_line(each.route.model, 30), f"{tally.requests:,}"]
+            row = [one_line(each.route.name, 40), one_line(model, 30), f"{tally.requests:,}"]
             row += [self.written(amount).removesuffix(" tokens") for amount in amounts]
             row += [self.share(sum(amounts)), *(f"{count:,}" for count in counts)]
             rows.append([*row, "" if scored is None else f"{scored:.0%}"])
@@ -210,7 +210,7 @@ def audit(
 ) -> Bill:
     """The figures of `lit-reason audit`, whose flags these are. The page is written only if `output` is given."""
     prices = _prices(input_price, output_price, cached_price)
-    names = list(map(os.fspath, [logs] if isinstance(logs, str | os.PathLike) else logs))
+    names = [os.fspath(each) for each in ([logs] if isinstance(logs, str | os.PathLike) else logs)]
     spending = Spending(route_column)
     for place, exchange in read_exchanges(rows_of(log_files(names), encoding), spending.skips):
         spending.add(place, exchange)
