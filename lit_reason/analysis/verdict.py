@@ -90,9 +90,12 @@ def judge(
     if left_out:
         counts = ", and ".join(f"{count:,} that {why}" for why, count in left_out.items())
         reasons.append(f"The verdict covers {_share_down(coverage)} of the problems. It leaves out {counts}.")
-    if unscored := max(side.evaluation.checks.unscored_traffic for side in (pairs.base, pairs.tuned)):
-        reasons.append(f"It does not speak for {unscored:.1%} of the log's requests, which could not be scored.")
-    return replace(verdict, reasons=reasons, doubts=doubts, unscored_traffic=unscored)
+    unscored = max(side.evaluation.checks.unscored_traffic for side in (pairs.base, pairs.tuned))
+    return replace(verdict, reasons=reasons + _traffic_note(unscored), doubts=doubts, unscored_traffic=unscored)
+
+
+def _traffic_note(share: float) -> list[str]:
+    return [f"It does not speak for {share:.1%} of the log's requests, which could not be scored."] if share else []
 
 
 def _unless_hidden(verdict: Verdict, doubts: list[str], margin: float, measure: str) -> Verdict:
@@ -233,6 +236,7 @@ def judge_pooled(pairs: Pairs, margin: float, measure: str = "accuracy", look: L
 def overruled(verdict: Verdict, finding: str, *cure: str) -> Verdict:
     """The same figures, where something other than the model may explain them."""
     reasons = [f"{_OPENINGS[Outcome.INCONCLUSIVE]}: {finding}.", *cure, *verdict.doubts]
+    reasons += _traffic_note(verdict.unscored_traffic)
     return replace(verdict, outcome=Outcome.INCONCLUSIVE, reasons=reasons, problems_needed=None)
 
 
