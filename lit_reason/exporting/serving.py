@@ -24,6 +24,7 @@ _LEAST_PROMPT = 1024  # tokens
 # vLLM's parsers of tool calls, by a text in the chat template. The first that matches holds.
 _TOOL_PARSERS = {"<function=": "qwen3_coder", "<arg_key>": "glm47", "<tool_call>": "hermes", "<|channel|>": "openai"}
 _OLLAMA_IMPORTS = ("llama", "qwen2", "gemma2", "gemma3", "phi3", "gpt_oss")  # any other goes through a GGUF file
+_OLLAMA_NEW_ENGINE = "OLLAMA_NEW_ENGINE=1 ollama serve  # in a terminal of its own; the old engine reads other tokens"
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,12 @@ class Serving:
         if not self._modelfile():
             return []
         creating = "ollama", "create", self.name, "--file", folder / _MODELFILE
-        if self._ollama_imports():
-            return [_line(*creating, "--quantize", "q8_0")]
-        return [_conversion(folder), _line(*creating)]
+        if not self._ollama_imports():
+            return [_conversion(folder), _line(*creating)]
+        # Ollama knows a tokenizer by its `Split` pattern. Only the new engine then falls back on GPT-2's.
+        splitting = str(self.trained.source.tokenizer.backend_tokenizer.pre_tokenizer)
+        starting = [_OLLAMA_NEW_ENGINE] if "ByteLevel" in splitting and "Split" not in splitting else []
+        return [*starting, _line(*creating, "--quantize", "q8_0")]
 
     def request(self) -> str:
         """Ollama samples at 1 unless the request says otherwise."""

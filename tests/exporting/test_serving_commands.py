@@ -14,6 +14,7 @@ from lit_reason.exporting.trained import read_trained
 from lit_reason.storage.trust import Trust
 
 RELEASED = Path(__file__).parents[1] / "fixtures/released"
+PROGRAMS = "vllm python llama-server OLLAMA_NEW_ENGINE=1 ollama lit-reason vllm curl"
 AWKWARD = 'it\'s $(echo ran) `echo ran`; "é" \\ \x1b[2J\x85\n```'
 
 
@@ -32,9 +33,9 @@ def test_a_users_text_and_paths_stay_text(trained):
     trained.encoder.wording.instruction = AWKWARD
     lines = serving_text(trained, Path("-my $(model)"), Path("a run;")).splitlines()
     commands = [words_of(line) for line in lines if line.startswith("  ")]
-    assert " ".join(words[0] for words in commands) == "vllm python llama-server ollama lit-reason vllm curl"
+    assert " ".join(words[0] for words in commands) == PROGRAMS
     assert commands[0][:3] == ["vllm", "serve", "./-my $(model)"]
-    assert commands[4][1:] == ["export", "a run;", "--adapter", "--strength=0.5", "--output=-my $(model)-adapter"]
+    assert commands[5][1:] == ["export", "a run;", "--adapter", "--strength=0.5", "--output=-my $(model)-adapter"]
     assert json.loads(commands[-1][-1])["messages"][0] == {"role": "system", "content": AWKWARD}
 
 
