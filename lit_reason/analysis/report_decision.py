@@ -11,14 +11,16 @@ from lit_reason.analysis.examples import before_and_after
 from lit_reason.analysis.frontier import Point, points_table
 from lit_reason.analysis.names import START, TRAINED, plainly
 from lit_reason.analysis.report import write_page
-from lit_reason.analysis.report_tiles import Bill, premises, tiles
+from lit_reason.analysis.report_tiles import Bill, missing_prices, premises, tiles
 from lit_reason.analysis.runs import Run, read_metrics
 from lit_reason.analysis.standing import DOES_AS_WELL
 from lit_reason.analysis.verdict import Outcome
 from lit_reason.analysis.wording import counted, margin_points, some_of, token_words
+from lit_reason.tasks.agree import PROSE_SET
 from lit_reason.tasks.instructions import SET_NAME
 
 _STATES = {"held": "held", "harmed": "were harmed", "unresolved": "showed no clear loss, but are too few to prove it"}
+_OTHER_SETS = {SET_NAME: "general instructions", PROSE_SET: "requests for prose, checked only for their form"}
 # The running pass ratio is DeepCompress's, and its fall from 1 looks like a loss of accuracy.
 _CURVES = ("accuracy", "tokens_per_problem", "reward", "truncated")
 
@@ -53,7 +55,8 @@ def write_decision(
         second=second,
         sides=(START, TRAINED),
         tiles=tiles(result, bill),
-        premises=premises(bill.prices),
+        premises=premises(result, bill.prices),
+        missing_prices=missing_prices(bill.prices),
         checked=list(_checked(result, len(tried) - 1, judged)),
         not_checked=list(_not_checked(result, judged)),
         examples=before_and_after(result),
@@ -84,7 +87,7 @@ def _checked(result: Comparison, alternatives: int, judged: bool) -> Iterator[st
         )
     for other in (each for each in result.verdict.slices if each.whole.base.evaluation is not result.base):
         name = other.name.removeprefix("set ")
-        what = "general instructions" if name == SET_NAME else f"problems of {name}"
+        what = _OTHER_SETS.get(name, f"problems of {name}")
         state = "were likely harmed" if other.likely_harmed and not other.harmed else _STATES[other.state]
         yield f"Another skill: {len(other.members):,} {what}, which {state}."
     if alternatives:
@@ -98,4 +101,4 @@ def _not_checked(result: Comparison, judged: bool) -> Iterator[str]:
         yield "Whether the replies are right. With no labels, they were only compared with the starting model's."
     yield from (f"{line[0].upper()}{line[1:]}." for line in result.verdict.not_checked)
     if result.verdict.outcome is Outcome.SHOWN:
-        yield "The copy on your server, which quantising may change. “lit-reason verify” repeats this test there."
+        yield "The copy on your server, which quantising may change. The command “verify” repeats this test there."

@@ -52,7 +52,7 @@ def tiles(result: Comparison, bill: Bill) -> list[Tile]:
     before, after = (
         (prompt * side.mean("prompt_tokens") + output * side.tokens) / 1e6 for side in (pairs.base, pairs.tuned)
     )
-    monthly = requests * before.mean()
+    monthly = requests * (1 - result.verdict.unscored_traffic) * before.mean()
     ratio = pairs.bootstrap().ratio(after, before)
     saved = Estimate(monthly * (1 - ratio.value), monthly * (1 - ratio.high), monthly * (1 - ratio.low))
     if is_shown := result.verdict.outcome is Outcome.SHOWN:
@@ -60,24 +60,31 @@ def tiles(result: Comparison, bill: Bill) -> list[Tile]:
         likely = f"Likely {_money(saved.low)} to {_money(saved.high)}, of a bill of {_money(monthly)}."
         saving = Tile(title, _money(saved.value), likely)
     else:
-        saving = Tile("Saved each month", "None shown", f"The bill stays at {_money(monthly)}.")
+        saving = Tile("Saved each month", "None shown", "Keep the starting model for now.")
     cost = _cost(bill.seconds, hour, bool(prices.hour), saved.value if is_shown else 0, requests)
     return [*_measured(result), saving, cost]
 
 
-def premises(prices: Prices) -> str:
-    """Which figures the money rests on, and which of them are only examples."""
+def premises(result: Comparison, prices: Prices) -> str:
+    """Which figures the money rests on."""
     hour, output, prompt, requests = prices.or_examples()
-    text = (
-        f"At {requests:,.0f} requests a month like those tested, {_money(output)} for a million tokens written, "
+    unscored = result.verdict.unscored_traffic
+    which = f", less the {unscored:.0%} that could not be scored" if unscored else " like those tested"
+    return (
+        f"The money is for {requests:,.0f} requests a month{which}, at {_money(output)} for a million tokens written, "
         f"{_money(prompt)} for a million read, and {_money(hour)} for an hour of the machine."
     )
-    given = {"monthly_requests": prices.monthly_requests, "output_price": prices.output, "hour_price": prices.hour}
-    missing = [f"--{name}" for name, value in (given | {"input_price": prices.input}).items() if value is None]
-    if not missing:
-        return text
-    which = "These are examples" if len(missing) == len(vars(prices)) else "Some of these are examples"
-    return f"{text} {which}: give yours to “lit-reason report” in {', '.join(missing)}."
+
+
+def missing_prices(prices: Prices) -> list[str]:
+    """The flags of `report` for which examples stand in."""
+    given = {
+        "--monthly_requests": prices.monthly_requests,
+        "--output_price": prices.output,
+        "--input_price": prices.input,
+        "--hour_price": prices.hour,
+    }
+    return [flag for flag, value in given.items() if value is None]
 
 
 def _measured(result: Comparison) -> list[Tile]:

@@ -36,6 +36,7 @@ def judged_suite(judged: Evaluation, part: str, config: Config, encoder: PromptE
         return suite
     data = config.data
     data.task = config.task
+    data.starting_replies = lambda problems, _: [["0"]] * len(problems)  # the stored golds take their place
     try:
         sets = (
             [data.read_training(), data.read_sets(data.val)[0]] if part == TEST_SET else [data.read_sets(data.test)[0]]

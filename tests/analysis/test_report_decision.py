@@ -53,7 +53,14 @@ def test_the_first_screen_has_the_money_and_text_stays_text(page_of):
 
 def test_prices_that_are_only_examples_are_called_so(page_of):
     text = Page(page_of([1] * 400, "--output_price=4", prices={"output_price": 10})).text
-    assert "Saved each month (example)240.00" in text and "in --monthly_requests, --hour_price, --input_price." in text
+    assert "Saved each month (example)240.00" in text and "in --monthly_requests, --input_price, --hour_price." in text
+
+
+def test_no_money_is_counted_for_the_part_of_a_log_that_was_not_scored(page_of, tmp_path):
+    page_of([1] * 400)
+    (tmp_path / "judging/base/checks.json").write_text('{"version": 1, "unscored_traffic": 0.25}')
+    main(["report", str(tmp_path)])
+    assert "Saved each month1,350" in Page((tmp_path / "report/report.html").read_text("utf-8")).text
 
 
 def test_each_slice_is_plotted_with_its_interval_and_a_loss_promises_no_money(page_of, tmp_path):

@@ -50,6 +50,9 @@ def test_compress_on_a_log_sees_that_its_prose_is_gone(dawdler, tmp_path, capsys
     assert verdict["unscored_traffic"] == pytest.approx(0.1)
     assert "It does not speak for 10.0% of the log's requests" in summary and "--task=agree" in progress
     assert "accura" not in (summary + progress).lower()
+    with FaultyServer(lambda text: ESSAY[:40] if text.startswith("Tell") else "7") as server:
+        lit_reason("verify", out, sampler__urls=server.url, output=tmp_path / "verified")
+    assert "Saving shown" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -58,6 +61,8 @@ def test_compress_on_bare_requests_exports_none_of_their_text(dawdler, tmp_path)
     assert result.verdict == "shown" and "agreement" in (result.model / "README.md").read_text()
     assert read_evaluation(tmp_path / "judging/trained").settings.task == f"agree(majority of 5 from {dawdler})"
     assert not [path.name for path in result.model.iterdir() if SECRET.encode() in path.read_bytes()]
+    with FaultyServer(lambda _: "7") as server:  # it is verified with neither the log nor new references
+        lit_reason("verify", tmp_path, sampler__urls=server.url, output=tmp_path / "verified")
 
 
 @pytest.mark.slow
