@@ -1,5 +1,6 @@
 """The starting model: a small Llama taught from scratch to imitate the teacher, in the product's prompt format."""
 
+import itertools
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,7 +26,7 @@ _TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endfor %}"
     "{{ '<|assistant|><think>' if add_generation_prompt }}"
 )
-_IGNORED = -100
+IGNORED = -100
 
 Example = tuple[list[int], list[int]]  # a prompt's tokens and a reply's
 
@@ -43,6 +44,16 @@ def build_tokenizer() -> PreTrainedTokenizerFast:
 
 def teach(folder: Path, steps: int) -> None:
     tokenizer = build_tokenizer()
+    encoder = PromptEncoder(PromptFormat(), tokenizer, [tokenizer.eos_token_id])
+    rng = random.Random(0)
+    alone = itertools.islice(_batches(encoder, (1,), rng), int(_ALONE_AT_FIRST * steps))
+    imitate(tokenizer, itertools.chain(alone, _batches(encoder, _SIZES, rng)), steps, folder)
+
+
+def imitate(
+    tokenizer: PreTrainedTokenizerFast, batches: Iterator[tuple[torch.Tensor, torch.Tensor]], steps: int, folder: Path
+) -> None:
+    """Train a new model on batches of tokens and labels, and save it."""
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=len(tokenizer),
@@ -58,11 +69,8 @@ def teach(folder: Path, steps: int) -> None:
     model = LlamaForCausalLM(config)
     optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, betas=(0.9, 0.98), weight_decay=0.05, fused=True)
     schedule = get_wsd_schedule(optimizer, steps // 30, steps // 4, steps)
-    encoder = PromptEncoder(PromptFormat(), tokenizer, [tokenizer.eos_token_id])
-    rng = random.Random(0)
-    alone, packed = _batches(encoder, (1,), rng), _batches(encoder, _SIZES, rng)
     for step in range(1, steps + 1):
-        tokens, labels = next(alone if step <= _ALONE_AT_FIRST * steps else packed)
+        tokens, labels = next(batches)
         loss = model(input_ids=tokens, labels=labels, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -116,5 +124,5 @@ def _length(each: Example) -> int:
 def _padded(batch: list[Example]) -> tuple[torch.Tensor, torch.Tensor]:
     width = max(map(_length, batch))
     tokens = [(prompt + reply + [0] * width)[:width] for prompt, reply in batch]
-    labels = [([_IGNORED] * len(prompt) + reply + [_IGNORED] * width)[:width] for prompt, reply in batch]
+    labels = [([IGNORED] * len(prompt) + reply + [IGNORED] * width)[:width] for prompt, reply in batch]
     return torch.tensor(tokens), torch.tensor(labels)
