@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lit_reason.analysis.choosing import best_on_half, choosing_half, unseen
 from lit_reason.analysis.cost import Cost, Plan, Prices, training_cost
+from lit_reason.analysis.episodes import TokenPrices, judge_episodes, token_prices, why_costlier
 from lit_reason.analysis.frontier import Point, points_table, shared_points
 from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.plots import frontier_plot
@@ -57,7 +58,7 @@ def advise(found: Sequence[Point], cost: Cost, margin: float, prices: Prices | N
         yield f"The model is at or near zero {measure}, or no better than chance, so no saving means anything."
         yield "Advice: check --task, the golds and --budget.eval_tokens with `lit-reason check`, or use a better model."
         return
-    free, proven, lines = _best_free(base, others, margin)
+    free, proven, lines = _best_free(base, others, margin, token_prices(prices))
     yield from lines
     yield from ("", f"Training, by estimate: {cost}", cost.payback((free or base).tokens.value, prices), "")
     if not free:
@@ -69,16 +70,19 @@ def advise(found: Sequence[Point], cost: Cost, margin: float, prices: Prices | N
     yield f"Training may save more. Use `compress`, or train with: {cost.plan.command}"
 
 
-def _best_free(base: Point, others: Sequence[Point], margin: float) -> tuple[Point | None, bool, list[str]]:
+def _best_free(
+    base: Point, others: Sequence[Point], margin: float, prices: TokenPrices
+) -> tuple[Point | None, bool, list[str]]:
     """The alternative to advise, whether its saving is shown, and why."""
     half = choosing_half(base.scores)
     within = f"within {margin_words(margin)} on the {counted(len(half), 'problem')} used to choose"
-    if not (best := best_on_half(base, others, margin)):
+    cheaper = [each for each in others if not why_costlier(Pairs(base.scores, each.scores), prices)]
+    if not (best := best_on_half(base, cheaper, margin)):
         return None, False, [f"No free alternative is cheaper and {within}."]
     lines = [f"The cheapest free alternative that is {within} is {best.name}."]
     if not len(rest := unseen(Pairs(base.scores, best.scores), half)):
         return best, False, [*lines, "No problem is left to check it on."]
-    verdict = judge(rest, margin)
+    verdict = judge_episodes(judge(rest, margin), rest, margin, prices)
     measure = measure_of(base.evaluation.settings.task)
     changes = f"{measure} {points(verdict.accuracy_change)}, tokens {relative(verdict.token_ratio)}"
     lines += [f"On the other {len(rest):,}: {changes}.", one_line(" ".join(verdict.reasons))]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lit_reason.analysis.episodes import DEFAULT_PRICES, why_costlier
 from lit_reason.analysis.frontier import Point, frontier
 from lit_reason.analysis.intervals import Estimate
 from lit_reason.analysis.pairing import Pairs
@@ -57,6 +58,7 @@ def safest_first(candidates: Sequence[Pairs], margin: float) -> list[int]:
 def likeliest_rival(base: Point, others: Sequence[Point], trained_tokens: float, margin: float) -> Point | None:
     """The free alternative that is likeliest to do as well as a trained model. None if no alternative could."""
     others = [each for each in others if not has_collapsed(base, each)]
+    others = [each for each in others if not why_costlier(Pairs(base.scores, each.scores), DEFAULT_PRICES)]
     savers = _savers([Pairs(base.scores, each.scores) for each in others])
     # A validation set is small, so an alternative is out only if it is clearly beyond the margin.
     possible = [others[each.index] for each in savers if is_within(each.accuracy_change.high, margin)]

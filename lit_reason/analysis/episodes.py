@@ -9,7 +9,7 @@ from lit_reason.analysis.cost import Prices
 from lit_reason.analysis.intervals import Estimate
 from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.scores import Scores
-from lit_reason.analysis.verdict import Look, Outcome, Verdict, overruled
+from lit_reason.analysis.verdict import ONLY_LOOK, Look, Outcome, Verdict, overruled
 from lit_reason.analysis.wording import Table, amount, money, relative
 
 TokenPrices = tuple[float, float]  # of a million prompt tokens, and of a million sampled ones
@@ -23,21 +23,26 @@ _COUNTS = {
 
 
 def stored_prices(baselines: dict[str, Any]) -> TokenPrices:
-    """From the stored flags of --baselines, with the default for each that the user has not given."""
-    _, output, prompt, _ = Prices(
-        input=baselines.get("input_price"), output=baselines.get("output_price")
-    ).or_examples()
+    """From the stored flags of --baselines."""
+    return token_prices(Prices(input=baselines.get("input_price"), output=baselines.get("output_price")))
+
+
+def token_prices(prices: Prices | None) -> TokenPrices:
+    """With the default for each that the user has not given."""
+    _, output, prompt, _ = (prices or Prices()).or_examples()
     return prompt, output
 
 
-DEFAULT_PRICES = stored_prices({})
+DEFAULT_PRICES = token_prices(None)
 
 
 def has_episodes(pairs: Pairs) -> bool:
     return any(row.turns for side in (pairs.base, pairs.tuned) for row in side.rows.flat)
 
 
-def judge_episodes(verdict: Verdict, pairs: Pairs, margin: float, prices: TokenPrices, look: Look) -> Verdict:
+def judge_episodes(
+    verdict: Verdict, pairs: Pairs, margin: float, prices: TokenPrices, look: Look = ONLY_LOOK
+) -> Verdict:
     """A saving is shown only if whole episodes are shown to cost less, with tools that worked for both sides."""
     if not has_episodes(pairs):
         return verdict
@@ -61,7 +66,7 @@ def judge_episodes(verdict: Verdict, pairs: Pairs, margin: float, prices: TokenP
 
 
 def why_costlier(pairs: Pairs, prices: TokenPrices) -> str | None:
-    """For the validation set, which only chooses what to judge. None if episodes measure cheaper, or there are none."""
+    """For choosing what to judge. None if episodes measure cheaper, or there are none."""
     if not has_episodes(pairs) or _costs(pairs.tuned, prices).sum() < _costs(pairs.base, prices).sum():
         return None
     return "its episodes cost more with their prompt tokens"
@@ -108,7 +113,8 @@ def episode_rows(figures: dict[str, Any]) -> Table:
     rows = []
     for name, title in titles.items():
         write = amount if name == "prompt_tokens" else money
-        rows.append([title, write(figures[name]["base"]), write(figures[name]["tuned"]), change(figures[name])])
+        sides = [figures[name][side] for side in ("base", "tuned")]
+        rows.append([title, *(write(each) if each.value else "0" for each in sides), change(figures[name])])
     return rows
 
 

@@ -65,10 +65,12 @@ def points_table(found: Sequence[Point], base: Point) -> Table:
     """A star marks the frontier."""
     best = [id(each) for each in on_frontier(found)]
     measure = measure_of(base.evaluation.settings.task)
-    rows = [["* frontier", measure, "tokens per problem", f"change in {measure}", "change in tokens"]]
+    counts = {"turns": "turns", "prompt_tokens": "prompt tokens"} if base.scores.mean("turns").any() else {}
+    rows = [["* frontier", measure, "tokens per problem", *counts.values(), f"change in {measure}", "change in tokens"]]
     for each in found:
         accuracy, tokens = Pairs(base.scores, each.scores).changes()
         changed = ["", ""] if each is base else [points(accuracy), relative(tokens)]
         name = f"{each.name} *" if id(each) in best else each.name
-        rows.append([name, percent(each.accuracy), amount(each.tokens), *changed])
+        means = [f"{each.scores.mean(count).mean():,.1f}" for count in counts]
+        rows.append([name, percent(each.accuracy), amount(each.tokens), *means, *changed])
     return rows

@@ -94,7 +94,7 @@ class Study:
         limited_by: str = "--baselines.allowance",
     ) -> list[str]:
         """Gives a note for each alternative that gets no row, and one on the cost."""
-        notes = []
+        left_out: dict[str, list[str]] = {}  # by the reason
         spent = once = sum(rollout_lengths(base))
         most = f"{round(settings.allowance, 2):g} times those of one `validate`"
         for each in alternatives(settings, base):
@@ -110,7 +110,8 @@ class Study:
                     trial = f", to judge by {counted(len(found.tokens), 'problem')}" if found.tokens else ""
                     reason = f"it could take the sampled tokens past {most}{trial}, so raise {limited_by}"
             if reason:
-                notes.append(f"No row for {each.name}: {one_line(reason)}.")
+                left_out.setdefault(reason, []).append(each.name)
+        notes = [f"No row for {', '.join(names)}: {one_line(reason)}." for reason, names in left_out.items()]
         multiple = f"{spent / max(once, 1):.1f} times those of one `validate`"
         return [*notes, f"Sampled about {spent:,.0f} tokens in all, {multiple}."]
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,12 +15,14 @@ from lightning.pytorch import Trainer
 
 from lit_reason import BudgetEnforcer, EvalProtocol, ProblemDataModule, ReasoningModule, RolloutSettings, compare
 from lit_reason.errors import UserError
+from lit_reason.sampling.vllm import VllmSampler
 from lit_reason.storage.evaluation import read_evaluation
 from lit_reason.storage.trust import Trust
 from tests.episodes import world
 from tests.episodes.world import TOOLS, call, save_babbler
 from tests.processes import wait_until
 from tests.tiny import lit_reason, read_metrics
+from tests.vllm_server import at, servers
 
 WORLD = "tests.episodes.world"
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
@@ -71,9 +74,11 @@ def test_a_tool_that_was_down_for_the_base_shows_no_saving(doubles, tmp_path, mo
     assert "could not connect in 33.3% of the base's episodes, and in 0.0%" in verdict.reasons[0]
 
 
-def test_baselines_leave_out_packing_and_forcing(doubles, tmp_path, capsys):
-    on_stand_in("baselines", "Careful", f"{doubles}[:8]", tmp_path / "free")
-    assert "No row for packed_2: episodes with tools cannot share a prompt." in capsys.readouterr().out
+def test_baselines_leave_out_packing_and_advise_nothing_that_costs_more(doubles, tmp_path, capsys):
+    on_stand_in("baselines", "Obliging", f"{doubles}[:24]", tmp_path / "free", "--margin=0.5")
+    printed = capsys.readouterr().out
+    assert "No row for packed_2, packed_4: episodes with tools cannot share a prompt." in printed
+    assert re.search(r"brief .* 276.0 .* 4.0 ", printed) and "No free alternative is cheaper" in printed
     assert {"base", "brief"} <= {each.name for each in (tmp_path / "free" / "baselines").iterdir()}
 
 
@@ -123,6 +128,23 @@ def test_the_engine_and_the_learner_agree_on_episodes(tmp_path, kind):
     [rows] = read_evaluation(tmp_path / "run").sets.values()
     assert max(row.turns for row in rows) > 1 and max(row.tokens for row in rows) <= 12
     assert not any(each.name == "lit-reason-tool" for each in threading.enumerate())
+
+
+@pytest.mark.slow
+def test_episodes_go_on_when_vllm_loses_its_weights(tmp_path):
+    model = save_babbler(tmp_path / "model", call("double", number=2))
+    rows = [{"question": f"What is {n + 4} - {n}?", "answer": 4} for n in range(4)]
+    settings = {"budget": BudgetEnforcer(8, 8), "rollout": RolloutSettings(group_size=8), "output": tmp_path / "run"}
+    with servers() as start:
+        server = start(model)
+        server.before = at("/v1/completions", 36, server.restart)
+        sampler = VllmSampler([server.url], folder=str(tmp_path / "handed"), concurrency=4)
+        module = ReasoningModule(model, task="number", tools=TOOLS, sampler=sampler, **settings)
+        data = ProblemDataModule(train=rows, val=None, prompts_per_step=4)
+        Trainer(max_steps=1, **QUIET).fit(module, datamodule=data)
+    [row] = read_metrics(tmp_path / "run")
+    assert 32 * row["train/turns"] > 36 and row["train/sampler_gap"] < 1e-5
+    assert len(server.bodies("/update_weight_version")) > 2
 
 
 @pytest.mark.slow

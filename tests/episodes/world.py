@@ -156,6 +156,13 @@ class Hasty(Careful):
     thought, calls = "", 3
 
 
+class Obliging(Careful):
+    """Is hasty when it is asked to be brief."""
+
+    def reply(self, messages):
+        return Careful.reply(Hasty if "brief" in messages[0]["content"] else Careful, messages)
+
+
 class Reciter(Sampler):
     """Gives the tokens of `turns`, one after the other, and keeps the context of each."""
 
