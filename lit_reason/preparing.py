@@ -13,18 +13,20 @@ from lit_reason.step.collector import Collector
 from lit_reason.step.episodes.refusals import check_episodes
 from lit_reason.step.forcing import NOT_IN_EPISODES
 from lit_reason.step.workload import longest_prompt
+from lit_reason.tasks.tool_use import NOT_PACKABLE
 
 
 def prepare(config: Config, llm: LLM, stage: str) -> None:
     """`stage` is Lightning's name for what the command does: fit, validate, test or predict."""
     data, sampler = config.data, llm.sampler
     data.task = config.task
+    size = max(data.protocol.problems_per_prompt, data.problems_per_prompt if stage == "fit" else 1)
+    require(size == 1 or not config.task.tool_use, NOT_PACKABLE)
     data.setup(stage)
     collector = llm.collector(data.task, data.tasks)
     require_renderable(collector, itertools.chain(*data.train_sets.values(), *data.eval_sets.values()))
-    size = max(data.protocol.problems_per_prompt, data.problems_per_prompt if stage == "fit" else 1)
     for problems in filter(None, (*data.train_sets.values(), *data.eval_sets.values())):
-        check_episodes(collector, problems, llm.source.stop_ids, size)
+        check_episodes(collector, problems, llm.source.stop_ids)
     shortest = None
     if stage == "fit":
         require(not (config.rollout.lag and collector.has_episodes), "episodes cannot run ahead: set --rollout.lag=0")

@@ -299,3 +299,8 @@ class EvalSample:
     tool_calls: int = 0
     tool_errors: int = 0
     tool_outages: int = 0
+    observation: str = ""  # what an environment added to the question
+
+    @property
+    def asked(self) -> str:
+        return self.question + self.observation

@@ -22,15 +22,14 @@ _FLAGS = (
     "--task=number",
     "--task.environment=studying.wiki.Wiki",
     "--task.max_turns=8",
-    "--margin=0.05",
     "--general_instructions=false",  # it knows no other words
     "--trainer.accelerator=cpu",
     "--trainer.enable_progress_bar=false",
     "--sampler.max_rollouts=256",
     "--sampler.merge=false",  # weights this small gain nothing from a prepacked copy
     "--policy.lora_rank=0",
-    "--data.prompts_per_step=8",
-    "--trainer.max_steps=24",
+    "--data.prompts_per_step=24",  # the recipe's own, which the settings for a CPU would lower
+    "--trainer.max_steps=48",
 )
 
 

@@ -389,7 +389,7 @@ def got_worse(comparison: Comparison) -> Table:
         grades = [[row.correct for row in side.rows[index] if row.scored] for side in (pairs.base, pairs.tuned)]
         counts = [f"{sum(correct)}/{len(correct)}" for correct in grades]
         row = pairs.tuned.rows[index, 0]
-        rows.append([f"{pairs.tuned.set_name[index]} #{row.problem}", *counts, row.question])
+        rows.append([f"{pairs.tuned.set_name[index]} #{row.problem}", *counts, row.asked])
     return rows
 
 

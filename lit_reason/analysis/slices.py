@@ -111,7 +111,7 @@ class Slice:
         """The questions that lost most."""
         change = self.pairs.accuracy_change
         worst = np.argsort(change, kind="stable")[:_EXAMPLES]
-        return [self.pairs.base.rows[index, 0].question for index in worst if change[index] < 0]
+        return [self.pairs.base.rows[index, 0].asked for index in worst if change[index] < 0]
 
 
 def find_slices(
@@ -248,10 +248,10 @@ def _categories(cells: Sequence[str | float | None], most: int, wanted: bool) ->
 
 def _by_shape(pairs: Pairs) -> Members:
     rows = pairs.base.rows[:, 0]
-    lengths = np.array([len(row.context) + len(row.question) for row in rows], dtype=float)
+    lengths = np.array([len(row.context) + len(row.asked) for row in rows], dtype=float)
     for level, own in levels(lengths, parts=4, most=4).items():
         yield f"questions of {level} characters", np.flatnonzero(own)
-    numbers = np.array([count_numbers(row.question) for row in rows], dtype=float)
+    numbers = np.array([count_numbers(row.asked) for row in rows], dtype=float)
     for level, own in levels(numbers, parts=10, most=4).items():
         yield f"questions with {level} {'number' if level == '1' else 'numbers'}", np.flatnonzero(own)
 

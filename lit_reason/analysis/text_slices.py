@@ -30,7 +30,7 @@ def questions_by_term(rows: Sequence[EvalSample]) -> dict[str, np.ndarray]:
     """The indices of the problems that have each word or pair of words, the commonest first. Every number is a 0."""
     found = defaultdict(list)
     for index, row in enumerate(rows):
-        text = f"{row.context[-_LONGEST_TEXT:]} {row.question[:_LONGEST_TEXT]}"
+        text = f"{row.context[-_LONGEST_TEXT:]} {row.asked[:_LONGEST_TEXT]}"
         words = _WORD.findall(_NUMBER.sub("0", text.casefold()))
         for term in {*words, *map(" ".join, pairwise(words))}:
             found[term].append(index)

@@ -210,5 +210,6 @@ def _row(prompt: EvalPrompt, group: Group | None, sample: int, position: int) ->
         context=problem.context,
         score=float(group.scores[sample, position]) if group and group.scored[sample, position] else None,
         scored=not group or bool(group.scored[sample, position]),
+        observation=episode.observation if episode else "",
         **(episode.counts if episode else {}),
     )

@@ -21,7 +21,8 @@ _ADDED = [field.name for field in fields(Prediction)]
 class InputRows:
     """Reads a table once. Its cells wait in `spool`, so they take no memory unless a task needs `keep_rows`."""
 
-    def __init__(self, table: QuestionTable, spool: BinaryIO, keep_rows: bool = False) -> None:
+    def __init__(self, table: QuestionTable, spool: BinaryIO, keep_rows: bool = False, resets: bool = False) -> None:
+        """With `resets`, an environment is given each row, so every cell may decide its answer."""
         self.questions, self._spool = Questions(), spool
         names: set[str] = set()
         digest = hashlib.sha256()
@@ -31,7 +32,10 @@ class InputRows:
                     each.problem if keep_rows else replace(each.problem, row=_NO_ROW), each.owner, each.fault
                 )
                 digest.update(json.dumps([each.problem.context + each.question, each.owner]).encode())
-                pickle.dump({name: json_text(value) for name, value in each.row.items()}, spool)
+                cells = {name: json_text(value) for name, value in each.row.items()}
+                if resets:
+                    digest.update(json.dumps(cells).encode())
+                pickle.dump(cells, spool)
                 names.update(each.row)
             spool.flush()
         except OSError as error:

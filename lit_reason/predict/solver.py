@@ -79,7 +79,7 @@ class Solver:
 
     @property
     def collector(self) -> Collector:
-        return self.llm.collector(self.task)
+        return replace(self.llm.collector(self.task), scores=False)
 
     def solve(self, questions: Questions, journal: Journal, progress: Callable[[int], None] = lambda _: None) -> None:
         """Sample what the journal lacks. `progress` gets the number of problems that each reply has settled.

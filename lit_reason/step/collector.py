@@ -26,6 +26,7 @@ from lit_reason.step.prompting import ChatEncoder
 from lit_reason.step.replies import Reply, ReplyReader
 from lit_reason.step.stages import Stages
 from lit_reason.tasks import Completion, Task
+from lit_reason.tasks.environment import needs_environment
 from lit_reason.tasks.tool_use import NOT_PACKABLE
 
 _CONTROL = [{"role": "user", "content": "What is 1 + 1?"}]
@@ -57,6 +58,7 @@ class Collector:
     progress: tuple[int, int] = (0, 0)  # the steps done and planned, which a reward function may ask for
     steps_per_epoch: float = math.inf
     context_window: int = sys.maxsize  # which an episode may fill
+    scores: bool = True  # False in prediction, where an episode's end calls no reward
 
     @property
     def has_episodes(self) -> bool:
@@ -267,6 +269,7 @@ class Collector:
             chat_of=self.chat,
             context_window=self.context_window,
             completion=self._blank_completion(),
+            is_scored=self.scores and needs_environment(task),
         )
 
     def _blank_completion(self) -> Completion:

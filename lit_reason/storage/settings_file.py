@@ -17,7 +17,7 @@ _FIRST_LINE = "# lit-reason settings, format "
 # The file is read unasked, and may be a stranger's: it cannot name another model, a server or a grader.
 _FOR_PREDICTION = {
     "prompt": ("class_path", "init_args"),
-    "task": ("name", "pass_score", "args"),
+    "task": ("name", "pass_score", "args", "tools", "environment", "max_turns"),
     "eval": ("problems_per_prompt", "temperature", "top_p", "lenient"),
     "data": ("holdout_by", "group_column"),
     "budget": ("eval_tokens", "force_answer", "answer_tokens"),

@@ -1,7 +1,6 @@
 """What makes a task's replies episodes: tools and environments, as TRL takes them."""
 
 import functools
-import hashlib
 import inspect
 import json
 import pkgutil
@@ -12,6 +11,7 @@ from typing import Any
 
 from lit_reason.errors import UserError, require
 from lit_reason.records import Problem
+from lit_reason.seeds import derive_seed
 from lit_reason.terminal import one_line
 
 Function = Callable[..., Any]
@@ -105,9 +105,10 @@ class ToolUse:
         seen = Counter[str]()
         found = []
         for problem in problems:
-            cells = hashlib.sha256(json.dumps(dict(problem.row), default=str).encode()).hexdigest()[:12]
+            cells = json.dumps(dict(problem.row), default=str)
             seen[cells] += 1
-            found.append(replace(problem, instance=f"{cells}-{seen[cells]}"))
+            # Digits of a fixed width, so that no slice by words or by length comes of it.
+            found.append(replace(problem, instance=f"{derive_seed(cells, seen[cells]):020d}"))
         return found
 
 

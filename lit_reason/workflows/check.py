@@ -11,6 +11,7 @@ from lit_reason.methods.step import Step
 from lit_reason.preflight import costs, findings, fitting
 from lit_reason.preflight.trial import run_trial
 from lit_reason.preparing import check_learning
+from lit_reason.step.episodes.workers import keeping_tools
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.workflows.machine import Machine, checked_llm
 
@@ -41,7 +42,7 @@ def check(config: Config, settings: CheckSettings) -> Iterator[findings.Finding]
     step, steps = config.start.step if config.start else 0, machine.trainer.max_steps
     collector = llm.collector(data.task, data.tasks)
     check_learning(config, steps)
-    with closing(config.task.grader), llm.sampler:
+    with closing(config.task.grader), llm.sampler, keeping_tools():
         yield findings.prompt_finding(collector, data.prompts(step)[0], llm.source.stop_ids)
         named = "the training set" if len(data.train_sets) == 1 else "the training set {}"
         sets = {named.format(name): problems for name, problems in data.train_sets.items()}

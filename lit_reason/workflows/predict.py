@@ -20,6 +20,7 @@ from lit_reason.progress import Progress
 from lit_reason.runs.changes import warn_of_changes
 from lit_reason.runs.flags import PACE
 from lit_reason.sampling.sampler import Workload
+from lit_reason.step.episodes.workers import keeping_tools
 from lit_reason.step.fingerprints import of_checkpoint
 from lit_reason.storage.run_folder import RunFolder
 from lit_reason.tasks import Task
@@ -42,7 +43,8 @@ def predict(config: Config) -> str | None:
     if data.protocol.samples > 1:
         log.warning("Each problem gets one answer: --eval.samples does not apply here.")
     with tempfile.TemporaryFile() as spool:
-        rows = InputRows(data.questions, spool, keep_rows=type(config.task).messages is not Task.messages)
+        resets = bool(config.task.tool_use and config.task.tool_use.environment)
+        rows = InputRows(data.questions, spool, resets or type(config.task).messages is not Task.messages, resets)
         for warning in [*data.questions.notes, *rows.warnings()]:
             log.warning(one_line(f"{data.predict}: {warning}"))
         try:
@@ -67,7 +69,7 @@ def solving(config: Config, llm: LLM, machine: Machine, logs: Path) -> Iterator[
         warn_of_changes(config.start.made_by, llm.made_by)
     llm.sampler.workload = Workload(folder=logs)
     llm = llm.loaded(machine.device, machine.dtype).trained(config.checkpoint_path)
-    with llm.serving():
+    with llm.serving(), keeping_tools():
         yield Solver(llm, config.task, config.data.protocol, config.data.seed)
 
 

@@ -149,5 +149,6 @@ def test_the_stored_names_are_stable(store, rows):
     row = json.loads((store("e", rows([1])) / "sums.jsonl").read_text())
     assert " ".join(row) == (
         "problem sample prompt position prompt_size question gold difficulty answer correct tokens segment_tokens "
-        "prompt_tokens truncated response context score scored turns tool_calls tool_errors tool_outages"
+        "prompt_tokens truncated response context score scored turns tool_calls tool_errors tool_outages "
+        "observation"
     )

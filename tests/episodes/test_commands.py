@@ -17,6 +17,7 @@ from lit_reason import BudgetEnforcer, EvalProtocol, ProblemDataModule, Reasonin
 from lit_reason.errors import UserError
 from lit_reason.sampling.vllm import VllmSampler
 from lit_reason.storage.evaluation import read_evaluation
+from lit_reason.storage.settings_file import SETTINGS_FILE
 from lit_reason.storage.trust import Trust
 from tests.episodes import world
 from tests.episodes.world import TOOLS, call, save_babbler
@@ -25,6 +26,7 @@ from tests.tiny import lit_reason, read_metrics
 from tests.vllm_server import at, servers
 
 WORLD = "tests.episodes.world"
+FORMAT = "lit_reason.grading.prompt_format.PromptFormat"
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
 
 
@@ -72,6 +74,25 @@ def test_a_tool_that_was_down_for_the_base_shows_no_saving(doubles, tmp_path, mo
     verdict = compare(tmp_path / "base", tmp_path / "tuned", margin=0.1).verdict
     assert verdict.outcome.name == "INCONCLUSIVE"
     assert "could not connect in 33.3% of the base's episodes, and in 0.0%" in verdict.reasons[0]
+
+
+def test_a_loss_is_found_by_what_the_environment_asked(tmp_path):
+    for name in ("Pourer", "ShortPourer"):
+        flags = f"--sampler={WORLD}.{name}", "--policy.name=m", f"--task.environment={WORLD}.WordyTank"
+        lit_reason("validate", *flags, data__val="resets[:120]", output=tmp_path / name)
+    verdict = compare(tmp_path / "Pourer", tmp_path / "ShortPourer", margin=0.5).verdict
+    assert verdict.outcome.name == "WORSE" and "brim" in verdict.slices[0].examples[0]
+
+
+def test_predict_runs_an_exports_environment_on_each_row_and_calls_no_reward(tmp_path):
+    task = {"name": "function:theirs.reward", "environment": f"{WORLD}.Tank"}
+    (model := tmp_path / "model").mkdir()
+    (model / SETTINGS_FILE).write_text(json.dumps({"task": task, "prompt": {"class_path": FORMAT}}))
+    (tmp_path / "new.jsonl").write_text('{"question": "Go. ", "mark": 7}\n')
+    flags = f"--sampler={WORLD}.Pourer", f"--policy.name={model}", "--trust_code"
+    lit_reason("predict", *flags, data__predict=tmp_path / "new.jsonl", output=tmp_path / "run")
+    assert json.loads((tmp_path / "run" / "predictions.jsonl").read_text())["answer"] == "It holds 7."
+    assert not any(each.name == "lit-reason-tool" for each in threading.enumerate())
 
 
 def test_baselines_leave_out_packing_and_advise_nothing_that_costs_more(doubles, tmp_path, capsys):

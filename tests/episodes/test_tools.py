@@ -19,7 +19,7 @@ from lit_reason.step.episodes.workers import close_tools, keeping_tools
 from lit_reason.step.replies import ReplyReader
 from lit_reason.tasks.choosing import make_task
 from lit_reason.tasks.tool_use import ToolUse
-from tests.episodes.world import TOOLS, Careful, Stub, Tank, call, double, leave, stall, trl_template
+from tests.episodes.world import TOOLS, Careful, ShortPourer, Stub, Tank, call, double, leave, stall, trl_template
 from tests.faulty_server import FaultyServer
 from tests.processes import wait_until
 from tests.tiny import byte_tokenizer
@@ -135,14 +135,10 @@ def test_an_episode_that_meets_a_limit_is_cut_off_and_wrong(limit, max_turns, tu
     assert not rollout.stopped and not group.correct.any()
 
 
-def pour_one_short_of_three(messages):
-    return "Done." if messages[1:] else call("pour", litres=min(int(messages[0]["content"][-2]), 2))
-
-
 def test_an_environment_sets_and_scores_the_task_and_is_made_once():
     Tank.made = 0
     task = make_task({"environment": Tank, "concurrency": 3})
-    groups, again = (play(Stub(pour_one_short_of_three), task, *[Problem("Hi. ", "")] * 8, size=2) for _ in range(2))
+    groups, again = (play(ShortPourer(), task, *[Problem("Hi. ", "")] * 8, size=2) for _ in range(2))
     told = [[each.episode.observation for each in group.rollouts] for group in groups]
     assert told == [[each.rollouts[0].episode.observation] * 2 for each in again]
     assert len({each[0] for each in told}) == 3
@@ -156,7 +152,7 @@ def test_a_reward_function_gets_the_episode_and_the_environment_and_adds_to_its_
         assert [each["role"] for each in completions[0]] == ["assistant", "tool", "assistant"]
         return [10.0 * each.level for each in environments]
 
-    groups = play(Stub(pour_one_short_of_three), make_task(reward, environment=Tank), *[Problem("Hi. ", "")] * 8)
+    groups = play(ShortPourer(), make_task(reward, environment=Tank), *[Problem("Hi. ", "")] * 8)
     found = {each.rollouts[0].episode.observation[-2]: (each.scores.item(), each.correct.item()) for each in groups}
     assert found == {"1": (11, True), "2": (21, True), "3": (20, False)}
 

@@ -84,7 +84,7 @@ class Tank:
         self._connection = sqlite3.connect(":memory:")
 
     def reset(self, **row) -> str:
-        self.level, self.mark = 0, random.randint(1, 3)
+        self.level, self.mark = 0, row.get("mark") or random.randint(1, 3)
         return f"Fill it to {self.mark}."
 
     def get_reward(self) -> float:
@@ -98,6 +98,12 @@ class Tank:
         """
         [[self.level]] = self._connection.execute("select ? + ?", (self.level, litres))
         return self.level
+
+
+class WordyTank(Tank):
+    def reset(self, **row) -> str:
+        told = super().reset(**row)
+        return f"Up to the brim! {told}" if self.mark == 3 else told
 
 
 def call(name, **arguments):
@@ -161,6 +167,21 @@ class Obliging(Careful):
 
     def reply(self, messages):
         return Careful.reply(Hasty if "brief" in messages[0]["content"] else Careful, messages)
+
+
+class Pourer(Stub):
+    """Fills a `Tank` in one go."""
+
+    thought, most = "Let me think about that. ", 9
+
+    def reply(self, messages):
+        if messages[1:]:
+            return f"It holds {messages[-1]['content']}."
+        return f"<think>{self.thought}</think>{call('pour', litres=min(int(messages[0]['content'][-2]), self.most))}"
+
+
+class ShortPourer(Pourer):
+    thought, most = "", 2
 
 
 class Reciter(Sampler):

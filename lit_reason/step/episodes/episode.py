@@ -47,6 +47,7 @@ class EpisodeRequest(Request):
     chat_of: Callable[[Sequence[Problem]], Chat]
     context_window: int
     completion: Completion  # with what a reward function may ask of the run
+    is_scored: bool  # as it ends, while its environment is still there
 
     @property
     def tool_use(self) -> ToolUse:
@@ -90,7 +91,7 @@ def play(request: EpisodeRequest, seed: int, worker: Worker, reader: ReplyReader
         if not results or len(turns) == request.tool_use.max_turns or not dialogue.go_on(rollout, message, results):
             break
     reward = None
-    if hasattr(worker.environment, "get_reward"):
+    if request.is_scored and hasattr(worker.environment, "get_reward"):
         reward = yield from _required(worker.environment.get_reward, "get_reward")
     return _joined(rollouts, Episode(tuple(turns), observation)), reward
 

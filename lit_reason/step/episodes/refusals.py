@@ -8,18 +8,16 @@ from lit_reason.records import Problem
 from lit_reason.step.collector import Collector
 from lit_reason.step.episodes.dialogue import Dialogue
 from lit_reason.step.replies import ReplyReader
-from lit_reason.tasks.tool_use import NOT_PACKABLE
 from lit_reason.terminal import one_line
 
 
-def check_episodes(collector: Collector, problems: Sequence[Problem], stop_ids: frozenset[int], size: int) -> None:
-    """Of one set, with `size` problems to a prompt."""
+def check_episodes(collector: Collector, problems: Sequence[Problem], stop_ids: frozenset[int]) -> None:
+    """Of one set."""
     tool_use = collector.task_of(problems[0]).tool_use
     cure = "set --task.environment to the class whose `reset` gives the task"
     require(problems[0].question or (tool_use and tool_use.environment), f"the problems have no question: {cure}")
     if not tool_use:
         return
-    require(size == 1, NOT_PACKABLE)
     reader = ReplyReader(collector.encoder, stop_ids, lenient=False)
     for factory, problem in {tool_use.factory(each): each for each in problems}.items():
         Dialogue(collector.chat([problem]), reader).check()

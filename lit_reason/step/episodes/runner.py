@@ -14,7 +14,6 @@ from lit_reason.sampling.sampler import Request, Sampler, Sampling
 from lit_reason.step.episodes.episode import EpisodeRequest, Steps, play
 from lit_reason.step.episodes.workers import Worker, end_workers, release_worker, take_worker
 from lit_reason.step.replies import ReplyReader
-from lit_reason.tasks.environment import needs_environment
 from lit_reason.tasks.scoring import checked_score
 
 _POLL_SECONDS = 0.1
@@ -165,7 +164,7 @@ class _Runner:
         ended, self._ended = self._ended, []
         for task in dict.fromkeys(each.request.task for each, _, _ in ended):
             own = [item for item in ended if item[0].request.task is task]
-            graded = self._graded(own) if needs_environment(task) else [rollout for _, rollout, _ in own]
+            graded = self._graded(own) if own[0][0].request.is_scored else [rollout for _, rollout, _ in own]
             for (each, _, _), rollout in zip(own, graded, strict=True):
                 self._close(each, rollout)
 
