@@ -30,9 +30,8 @@ from lit_reason.runs.lineage import restored
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.sampling.openai_api import NO_SWITCH
 from lit_reason.sampling.sampler import Request
-from lit_reason.step.forcing import NEEDS_TOKENS, NOT_IN_EPISODES, Forcing, opening_of
+from lit_reason.step.forcing import NEEDS_TOKENS, Forcing, opening_of
 from lit_reason.storage.evaluation import Evaluation, read_evaluation
-from lit_reason.tasks.tool_use import NOT_PACKABLE
 from lit_reason.terminal import one_line, printable
 from lit_reason.workflows.folders import evaluations_folder
 from lit_reason.workflows.machine import Machine, checked_llm
@@ -94,10 +93,14 @@ class Study:
         limited_by: str = "--baselines.allowance",
     ) -> list[str]:
         """Gives a note for each alternative that gets no row, and one on the cost."""
-        left_out: dict[str, list[str]] = {}  # by the reason
+        notes = []
         spent = once = sum(rollout_lengths(base))
         most = f"{round(settings.allowance, 2):g} times those of one `validate`"
-        for each in alternatives(settings, base):
+        tried = list(alternatives(settings, base))
+        if self.suite.collector(self.llm).has_episodes:
+            tried = [each for each in tried if not (each.limit or each.problems_per_prompt)]
+            notes.append("No row for forcing or packing, which episodes with tools do not allow.")
+        for each in tried:
             if not (reason := self._obstacle(each, check_packing)):
                 log.info(f"Evaluating {each.name}")
                 allowance = allowance_for(each, base, settings.allowance * once - spent, self._endings())
@@ -110,16 +113,13 @@ class Study:
                     trial = f", to judge by {counted(len(found.tokens), 'problem')}" if found.tokens else ""
                     reason = f"it could take the sampled tokens past {most}{trial}, so raise {limited_by}"
             if reason:
-                left_out.setdefault(reason, []).append(each.name)
-        notes = [f"No row for {', '.join(names)}: {one_line(reason)}." for reason, names in left_out.items()]
+                notes.append(f"No row for {each.name}: {one_line(reason)}.")
         multiple = f"{spent / max(once, 1):.1f} times those of one `validate`"
         return [*notes, f"Sampled about {spent:,.0f} tokens in all, {multiple}."]
 
     def _obstacle(self, alternative: Alternative, check_packing: Callable[[int], None]) -> str | None:
         """Why the model, the server or the data cannot do it."""
         local, limit = self.llm.sampler.needs_tokenizer, self.llm.limits.tokens
-        if self.suite.collector(self.llm).has_episodes and (alternative.limit or alternative.problems_per_prompt):
-            return NOT_IN_EPISODES if alternative.limit else NOT_PACKABLE.rpartition(":")[0]
         if alternative.limit and not local:
             return f"{NEEDS_TOKENS}, so use --sampler.route=completions"
         if alternative.limit and alternative.limit > limit:

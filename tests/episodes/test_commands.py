@@ -98,7 +98,7 @@ def test_predict_runs_an_exports_environment_on_each_row_and_calls_no_reward(tmp
 def test_baselines_leave_out_packing_and_advise_nothing_that_costs_more(doubles, tmp_path, capsys):
     on_stand_in("baselines", "Obliging", f"{doubles}[:24]", tmp_path / "free", "--margin=0.5")
     printed = capsys.readouterr().out
-    assert "No row for packed_2, packed_4: episodes with tools cannot share a prompt." in printed
+    assert "No row for forcing or packing" in printed
     assert re.search(r"brief .* 276.0 .* 4.0 ", printed) and "No free alternative is cheaper" in printed
     assert {"base", "brief"} <= {each.name for each in (tmp_path / "free" / "baselines").iterdir()}
 

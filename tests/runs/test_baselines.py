@@ -217,7 +217,7 @@ def test_chats_that_cannot_share_a_prompt_are_not_packed(flags, tmp_path, capsys
     (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"prompt": c, "answer": "0"}) + "\n" for c in chats))
     lit_reason("baselines", **flags | {"data__val": "chats.jsonl"}, output="free", baselines__limits="[]")
     printed = capsys.readouterr().out
-    assert "No row for packed_2, packed_4: the chats in chats cannot share a prompt" in printed
+    assert "No row for packed_2: the chats in chats cannot share a prompt" in printed
     assert "at or near zero accuracy" in printed and "Forecast" not in printed
 
 
