@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from lit_reason.analysis.baselines import flags_of
 from lit_reason.analysis.choosing import has_collapsed, is_within, likeliest_rival
 from lit_reason.analysis.comparison import compare
+from lit_reason.analysis.episodes import DEFAULT_PRICES, why_costlier
 from lit_reason.analysis.frontier import Point, shared_points
 from lit_reason.analysis.names import plainly
 from lit_reason.analysis.pairing import Pairs
@@ -47,7 +48,8 @@ def _measure(point: Point) -> str:
 
 def why_no_rival(base: Point, *others: Point) -> str:
     """The points are those of the validation set."""
-    if not (saving := [each for each in others if each.tokens.value < base.tokens.value]):
+    cheaper = (each for each in others if not why_costlier(Pairs(base.scores, each.scores), DEFAULT_PRICES))
+    if not (saving := [each for each in cheaper if each.tokens.value < base.tokens.value]):
         return "No free alternative that was tried saves any tokens." if others else "No free alternative was measured."
     best = max(saving, key=lambda each: each.accuracy.value)
     return (
