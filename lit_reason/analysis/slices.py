@@ -26,7 +26,8 @@ _SUSPECT_ALARMS = 0.5  # for choices that a later test will judge
 # Judging stops early only if each slice rules out this loss beyond the margin, over the root of its share of the
 # problems: 10 points for a quarter. A slice of any size takes about as many problems in all to do that.
 _LARGE_LOSS = 0.05
-_HALF = 0.5
+_FEWEST_TO_RULE_OUT = 20  # problems. A smaller slice only has to measure less than half of that loss
+_HINT = 0.05  # a p-value, with no correction, at which judging goes on
 Kind = Literal["set", "column", "measured", "word", "predicted"]
 # Each kind's part of the false alarms, so that lengths and words do not drown the user's own sets and columns.
 _WEIGHTS: dict[Kind, float] = {"set": 0.3, "column": 0.5, "measured": 0.12, "word": 0.08, "predicted": 0.3}
@@ -80,14 +81,17 @@ class Slice:
     def is_suspect(self) -> bool:
         return self.adjusted <= _SUSPECT_ALARMS or self._has_collapsed
 
-    @property
-    def may_hide_a_loss(self) -> bool:
-        """One that more replies might well show."""
-        changes = self.pairs.accuracy_change
-        if self.is_suspect or changes.mean() <= -_HALF:
+    def may_hide_a_loss(self, errors: float) -> bool:
+        """One that more replies might well show. A round with a smaller share of the `errors` heeds a fainter hint."""
+        if self.is_suspect or self.p_value < _HINT / errors:
             return True
-        large = self.margin + _LARGE_LOSS / math.sqrt(len(self.members) / len(self.whole))
-        return large < 1 and p_value_of_loss(-changes, self.pairs.blocks(), -large) > TAIL
+        changes = self.pairs.accuracy_change
+        large = min(self.margin + _LARGE_LOSS / math.sqrt(len(self.members) / len(self.whole)), 1)
+        if len(changes) < _FEWEST_TO_RULE_OUT:
+            return bool(changes.mean() <= -large / 2)
+        if self.kind in ("set", "column") and changes.mean() < -self.margin:  # the user's own get no benefit of doubt
+            return True
+        return p_value_of_loss(-changes, self.pairs.blocks(), -large) > TAIL * errors
 
     @property
     def _has_collapsed(self) -> bool:

@@ -85,7 +85,7 @@ def judge(
         worst = find_slices(kept.worst_case(), margin, columns, [each.worst_case() for each in test_sets.values()])
         verdict = _unless_unscored(verdict, worst)
     if verdict.outcome is Outcome.SHOWN and not look.is_last:
-        verdict = _unless_too_early(verdict)
+        verdict = _unless_too_early(verdict, look)
     reasons = [*verdict.reasons, *doubts]
     if left_out:
         counts = ", and ".join(f"{count:,} that {why}" for why, count in left_out.items())
@@ -124,12 +124,12 @@ def _likeliest_harmed(slices: list[Slice]) -> Slice | None:
     return min((each for each in slices if each.likely_harmed), key=telling_first, default=None)
 
 
-def _unless_too_early(verdict: Verdict) -> Verdict:
+def _unless_too_early(verdict: Verdict, look: Look) -> Verdict:
     """A pooled gain is clear long before a loss in a part is. The other test sets are whole, and will not grow."""
     growing = (each for each in verdict.slices if len(each.members) < len(each.whole))
-    if not (open_slice := next((each for each in growing if each.may_hide_a_loss), None)):
+    if not (open_slice := next((each for each in growing if each.may_hide_a_loss(look.shown)), None)):
         return verdict
-    finding = f"the replies so far may hide a large loss on {open_slice.name}"
+    finding = f"the replies so far may hide a loss on {open_slice.name}"
     return overruled(verdict, finding, "To settle it, judge more replies.")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from lit_reason.analysis.cost import Plan, Prices, training_cost
+from lit_reason.analysis.cost import Cost, Prices
 from lit_reason.analysis.frontier import points_table, shared_points
 from lit_reason.analysis.scores import known_mean, score
 from lit_reason.analysis.wording import counted, duration
@@ -57,43 +57,36 @@ def require_some_solved(base: Evaluation) -> None:
 
 
 def bill(stages: Mapping[str, tuple[float, float]], prices: Prices | None, time_left: float) -> str:
-    """`stages` has the most tokens and seconds of each."""
+    """`stages` has the sampled tokens and the seconds of each."""
     prices = prices or Prices()
     hour = prices.or_examples()[0]
     whole = sum(tokens for tokens, _ in stages.values()), sum(seconds for _, seconds in stages.values())
     rows = [
-        [name, f"{float(f'{tokens:.2g}'):,.0f}", duration(seconds), f"{seconds / 3600 * hour:,.2f}"]
+        [name, _rounded(tokens), duration(seconds), f"{seconds / 3600 * hour:,.2f}"]
         for name, (tokens, seconds) in {**stages, "in all": whole}.items()
     ]
     price = f"your price of {hour:,.2f}" if prices.hour else f"an example price of {hour:,.2f}"
     lines = [
-        f"The most that the rest may cost, at {price} an hour (--baselines.hour_price):",
+        f"The cost if every stage runs in full, at {price} an hour (--baselines.hour_price):",
         table([["", "tokens", "time", "money"], *rows]),
-        "It costs less if replies get shorter, training stops gaining, or the verdict is clear early.",
+        "It costs less if replies get shorter or the verdict is clear early. Training's time is a rough guess.",
     ]
     if time_left < whole[1]:
         lines.append(f"--time_limit cuts it to about {duration(max(time_left, 0))}.")
     return "\n".join(lines)
 
 
-def cost_lines(
-    free: dict[str, Evaluation], plan: Plan, seconds: float, prices: Prices | None
-) -> tuple[list[str], float]:
-    """The table of the free alternatives and the cost, and the seconds that all of training's steps may take."""
+def free_lines(free: dict[str, Evaluation], training: Cost, prices: Prices | None) -> list[str]:
+    """The table of the free alternatives, and when training would pay back."""
     found = shared_points(free, {})
-    cost = training_cost(found[0].scores, plan, seconds)
-    lines = [
-        "On the validation set:",
-        table(points_table(found, found[0])),
-        f"The cost if training takes every step: {cost}",
-    ]
-    if prices:
-        lines.append(cost.payback(found[0].tokens.value, prices))
-    return lines, cost.seconds
+    payback = training.payback(found[0].tokens.value, prices)
+    cost = f"Training would sample up to about {_rounded(training.tokens)} tokens."
+    return ["On the validation set:", table(points_table(found, found[0])), f"{cost} {payback}"]
 
 
-def plateau_line(steps: int) -> str:
-    return f"It may cost far less, as training ends after {counted(steps, 'step')} with no gain."
+def _rounded(tokens: float) -> str:
+    """To two digits: an estimate has no more."""
+    return f"{float(f'{tokens:.2g}'):,.0f}"
 
 
 def time_line(after_training: float, left: float) -> str:

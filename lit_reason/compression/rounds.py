@@ -9,7 +9,7 @@ from lit_reason.compression.sizes import Size, problems_needed
 
 # Each round's replies, as a multiple of those that the margin needs, and its share of a false "shown". The first
 # can show a gain in accuracy, and the last is the whole test set.
-_ROUNDS = {1 / 3: 0.1, 1: 0.5, 2: 0.25, math.inf: 0.15}
+_ROUNDS = {1 / 3: 0.05, 1: 0.45, 1.6: 0.2, 2.5: 0.15, math.inf: 0.15}
 _EARLY_WORSE = 0.1  # each earlier round's share of a false "worse": a loss that is worth stopping for is large
 # With less, a round could say nothing of the slices. Difficulty is sorted by one sample and measured by another.
 _FEWEST_PROBLEMS = 400

@@ -52,9 +52,11 @@ def export(
     from lit_reason.compression.folder import STATE_FILE, Folder
 
     checkpoint = RunFolder(path).checkpoint("last") if path.is_dir() else path
-    if (path / STATE_FILE).is_file():
+    is_compressed = (path / STATE_FILE).is_file()
+    judged = judged_strength(path) if is_compressed else None
+    if is_compressed:
         checkpoint = Folder(path).checkpoint
-        strength = judged_strength(path) if strength is None else strength
+        strength = judged if strength is None else strength
     require(
         checkpoint.is_file(), f"there is no checkpoint at {checkpoint}: give a run folder of `fit`, or a .ckpt file"
     )
@@ -77,6 +79,7 @@ def export(
     kind = "an adapter" if adapter else "a merged model"
     dialled = "" if trained.strength == 1 else f" at strength {trained.strength:g}"
     saved = printable(f"Saved step {trained.step}{dialled} as {kind} in {output}")
-    judged = (path / STATE_FILE).is_file() and judged_strength(path) is not None
-    serving = serving_text(trained, Path(output).expanduser(), path, adapter=adapter, judged=judged)
+    if is_compressed and judged is None:
+        saved += "\nwarning: validation accepted no checkpoint of this run, so this is its last one."
+    serving = serving_text(trained, Path(output).expanduser(), path, adapter=adapter, judged=judged is not None)
     return Exported(folder, "\n".join([*fidelity.lines(), saved, "", serving]))

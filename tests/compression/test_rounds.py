@@ -23,10 +23,10 @@ ANY = Size(1, 1)
     ("fewest", "most", "disagreeing", "rounds"),
     [
         # 7.84 * 0.08 * 0.54 / 0.02 ** 2 + 3.22 / 0.02 = 1,008 problems
-        (ANY, Size(5061, 2), 0.08, [(400, 2, 0.1), (1008, 2, 0.5), (2016, 2, 0.25), (5061, 2, 0.15)]),
-        (ANY, Size(1200, 7), 0.08, [(400, 2, 0.1), (1008, 2, 0.5), (1200, 4, 0.25), (1200, 7, 0.15)]),
-        (ANY, Size(1200, 7), 0.3, [(1200, 3, 0.1), (1200, 7, 0.9)]),
-        (Size(1200, 4), Size(1200, 7), 0.08, [(1200, 4, 0.6), (1200, 7, 0.4)]),
+        (ANY, Size(5061, 2), 0.08, [(400, 2, 0.05), (1008, 2, 0.45), (1613, 2, 0.2), (2520, 2, 0.15), (5061, 2, 0.15)]),
+        (ANY, Size(1200, 7), 0.08, [(400, 2, 0.05), (1008, 2, 0.45), (1200, 3, 0.2), (1200, 7, 0.3)]),
+        (ANY, Size(1200, 7), 0.3, [(1200, 3, 0.05), (1200, 7, 0.95)]),
+        (Size(1200, 4), Size(1200, 7), 0.08, [(1200, 4, 0.7), (1200, 7, 0.3)]),
         (ANY, Size(200, 4), 0.08, [(200, 4, 1)]),
         (Size(5061, 2), Size(5061, 2), 0.08, [(5061, 2, 1)]),
     ],
@@ -83,7 +83,13 @@ def test_a_pooled_gain_ends_no_early_round_while_a_slice_may_hide_a_large_loss(j
     before, after = PLACE >= 20, ~TAX | (PLACE < 78)  # in tax, 20 are gained and 22 lost
     assert judged(before, after, Round(400, 1, 0.1, 0.1), last=True).outcome == "shown"
     reasons = judged(before, after, Round(400, 1, 0.1, 0.1)).verdict.reasons
-    assert reasons[0] == "Inconclusive: the replies so far may hide a large loss on topic = tax."
+    assert reasons[0] == "Inconclusive: the replies so far may hide a loss on topic = tax."
+
+
+@pytest.mark.parametrize(("lost", "outcome"), [(3, "shown"), (5, "inconclusive")])
+def test_no_early_round_passes_a_column_that_measures_beyond_the_margin(judged, lost, outcome):
+    before, after = PLACE >= 20, ~TAX | (20 + lost <= PLACE)
+    assert judged(before, after, Round(400, 1, 0.5, 0.1), margin=0.04).outcome == outcome
 
 
 def test_a_folder_between_two_rounds_has_no_verdict(judged):

@@ -74,7 +74,7 @@ def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path
         lit_reason("compress", *flags)
     assert not (out / "verdict.json").exists()
     progress = capsys.readouterr().err
-    assert progress.index("The most that the rest may cost") < progress.index("Evaluating brief")
+    assert progress.index("The cost if every stage runs in full") < progress.index("Evaluating brief")
     Interrupt.armed = False
     saved = (last := out / "fit/checkpoints/last.ckpt").rename(tmp_path / "saved.ckpt")
     torch.save(read_checkpoint(saved) | {"made_by": {"training problems": "those of `fit`"}}, last)
@@ -117,7 +117,8 @@ def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path
 
 @pytest.mark.slow
 def test_judging_in_rounds_stops_early_and_goes_on_after_an_interruption(dawdler, tmp_path, sampled, monkeypatch):
-    """No reply is ever wrong. The 40 problems of round 2 then show the margin, but their slices are still too small."""
+    """No reply is ever wrong. In rounds 1 and 2, n problems then rule out losses of about 6 / n and 3.9 / n."""
+    monkeypatch.setattr("gc.collect", lambda: 0)  # it would take a third of the time
     monkeypatch.setattr(rounds, "_FEWEST_PROBLEMS", 30)
     monkeypatch.setattr(rounds, "_FEWEST_REPLIES", 60)
     monkeypatch.setattr(judging, "_FEWEST_FOR_RIVAL", 10)
@@ -145,12 +146,13 @@ def test_judging_in_rounds_stops_early_and_goes_on_after_an_interruption(dawdler
     (whole / "compress.json").write_text(json.dumps(json.loads((cut / "compress.json").read_text()) | {"round": 0}))
     sampled.clear()
     result = run(whole)
-    assert result.verdict == "shown" and "ended with round 3 of at most 4" in result.summary
-    assert max(Counter(sampled).values()) == 2  # once for each model
+    assert result.verdict == "shown" and "of at most 5" in result.summary
+    times_sampled = Counter(sampled)
 
     assert run(cut).verdict == "shown"
     verdict = json.loads((whole / "verdict.json").read_text())
-    assert verdict["split"]["judging"] == verdict["problems"] == 80
+    assert 30 < verdict["split"]["judging"] == verdict["problems"] < 100  # of 229
+    assert list(times_sampled.values()) == [2] * 2 * verdict["problems"]  # each sample once for each model
     for name in ("base", "trained", "forced_1"):
         assert read_evaluation(cut / "judging" / name).sets == read_evaluation(whole / "judging" / name).sets
     assert read_evaluation(cut / "judging/forced_1").settings.samples == 1

@@ -66,8 +66,9 @@ def needs_work_or_no_check(completions, hard, **_):
 
 
 @pytest.fixture
-def overdone(tmp_path):
+def overdone(tmp_path, monkeypatch):
     """Half of the problems need the work, and the others gain from either cut."""
+    monkeypatch.setattr("gc.collect", lambda: 0)  # it would take a third of the time
     follows = {word: {after: 0.9, OPENING: 0.1} for word, after in itertools.pairwise(WORDS)}
     follows |= {WORDS[-1]: {OPENING: 1.0}, OPENING: {"7}": 1.0}, "7}": {"<|end|>": 1.0}}
     model = save_chain(tmp_path / "start", {WORDS[0]: 1.0}, follows)
@@ -97,7 +98,7 @@ def test_compress_judges_the_strongest_setting_that_holds(overdone, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_checkpoint_that_holds_at_no_strength_is_not_handed_over(overdone, monkeypatch):
+def test_a_checkpoint_that_holds_at_no_strength_is_not_handed_over(overdone, monkeypatch, tmp_path):
     monkeypatch.setattr(Overdo, "skips_at", 0.1)
     monkeypatch.setattr("lit_reason.workflows.compressing.choosing.LOWER_STRENGTHS", [0.2])
     result = overdone()
@@ -105,3 +106,4 @@ def test_a_checkpoint_that_holds_at_no_strength_is_not_handed_over(overdone, mon
     assert "Nothing was put on the test set, as on the validation set accuracy fell by 100.0" in result.summary
     assert not any((result.folder / name).exists() for name in ("judging", "model", ".candidate"))
     assert compare(result.folder).outcome == "worse"
+    assert "validation accepted no checkpoint" in export(str(result.folder), output=str(tmp_path / "anyway")).summary

@@ -4,7 +4,6 @@ import logging
 from dataclasses import replace
 
 from lit_reason.analysis.baselines import write_table
-from lit_reason.analysis.cost import training_cost
 from lit_reason.analysis.scores import score
 from lit_reason.compression import outlook
 from lit_reason.compression.findings import require_showable
@@ -16,10 +15,10 @@ from lit_reason.ranks import Ranks
 from lit_reason.storage.evaluation import SETTINGS_FILE, Evaluation, read_settings
 from lit_reason.storage.run_folder import RunFolder
 from lit_reason.terminal import one_line
-from lit_reason.workflows.baselines import Study, plan_of
+from lit_reason.workflows.baselines import Study
 from lit_reason.workflows.compressing.choosing import LOWER_STRENGTHS
 from lit_reason.workflows.compressing.job import LIMIT, Job, write
-from lit_reason.workflows.compressing.training import validations_in
+from lit_reason.workflows.compressing.training import cost_of_steps, validations_in
 from lit_reason.workflows.folders import save_config
 
 log = logging.getLogger(__name__)
@@ -79,10 +78,9 @@ def _fit_hardware(job: Job) -> None:
 
 
 def _bill(job: Job, base: Evaluation, seconds: dict[str, float], allowance: float) -> str:
-    """The most that each stage may cost, from the one validation that has been sampled."""
+    """What each stage costs in full, from the one validation that has been sampled."""
     scores, costs = score(base), job.costs(seconds)
-    plan = plan_of(job.config, job.folder.fit.config)
-    training = training_cost(scores, plan, costs.validation)
+    training = cost_of_steps(job.config, scores, costs.validation)
     tokens = scores.tokens.sum() * scores.samples
 
     def validations(times: float) -> tuple[float, float]:
@@ -92,7 +90,7 @@ def _bill(job: Job, base: Evaluation, seconds: dict[str, float], allowance: floa
     stages = {
         "the free alternatives": validations(allowance - 1),
         "training": (training.tokens, training.seconds),
-        "validations": validations(validations_in(job.config, plan.steps) + len(LOWER_STRENGTHS)),
+        "validations": validations(validations_in(job.config, job.config.trainer["max_steps"]) + len(LOWER_STRENGTHS)),
         "exporting and judging": (judging, costs.after_training()),
     }
     return outlook.bill(stages, job.settings.baselines.prices, job.clock.left)

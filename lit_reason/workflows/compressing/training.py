@@ -4,9 +4,12 @@ import logging
 import math
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
+from lit_reason.analysis.cost import Cost, training_cost
 from lit_reason.analysis.metrics import headline
 from lit_reason.analysis.runs import read_baselines
+from lit_reason.analysis.scores import Scores, score
 from lit_reason.analysis.wording import counted
 from lit_reason.callbacks.stalls import Stalled
 from lit_reason.compression import outlook
@@ -15,6 +18,7 @@ from lit_reason.compression.rival import cheapest_share
 from lit_reason.compression.sizes import shortfall
 from lit_reason.config import Config
 from lit_reason.errors import require
+from lit_reason.methods.method import method_at
 from lit_reason.ranks import Ranks
 from lit_reason.runs.start import find_start
 from lit_reason.storage.checkpoint_file import read_checkpoint
@@ -55,12 +59,17 @@ def train(job: Job) -> None:
     module.llm.ranks.raise_if_signalled()
 
 
+def cost_of_steps(config: Config, base: Scores, seconds: float, done: int = 0) -> Cost:
+    """`seconds` is what `base` took to sample. A method that learns from stored replies takes only time."""
+    plan, steps = plan_of(config, Path()), range(done, config.trainer["max_steps"])
+    on_policy = sum(method_at(config.phases, step)[0].on_policy for step in steps)
+    sampled = training_cost(base, replace(plan, steps=on_policy), seconds)
+    stored = replace(plan, steps=len(steps) - on_policy, rollouts=config.data.prompts_per_step)
+    return replace(sampled, seconds=sampled.seconds + training_cost(base, stored, seconds).seconds)
+
+
 def validations_in(config: Config, steps: int) -> int:
-    return math.ceil(steps / _interval(config))
-
-
-def _interval(config: Config) -> int:
-    return int(config.trainer["val_check_interval"] or config.trainer["max_steps"])
+    return math.ceil(steps / (config.trainer["val_check_interval"] or config.trainer["max_steps"]))
 
 
 def steps_done(job: Job) -> int | None:
@@ -84,10 +93,8 @@ def _plan(job: Job) -> tuple[int, Costs, float]:
     free = read_baselines(job.folder.free)
     costs = replace(job.costs(), rival=cheapest_share(free, config.margin))
     steps = config.trainer["max_steps"] - (done or 0)
-    plan = replace(plan_of(config, job.folder.fit.config), steps=steps)
-    lines, training = outlook.cost_lines(free, plan, costs.validation, job.settings.baselines.prices)
-    if config.plateau.patience and (patience := config.plateau.patience * _interval(config)) < steps:
-        lines.append(outlook.plateau_line(patience))
+    training = cost_of_steps(config, score(free["base"]), costs.validation, done or 0)
+    lines = outlook.free_lines(free, training, job.settings.baselines.prices)
     if job.clock.left < math.inf:
         lines.append(outlook.time_line(costs.after_training(), job.clock.left))
     if job.largest_test != job.split.judging_size:
@@ -95,7 +102,7 @@ def _plan(job: Job) -> tuple[int, Costs, float]:
         lines.append(f"warning: --time_limit leaves time to judge on only {job.largest_test}. {lacking}")
     log.info("\n".join(lines))
     validations = costs.validation * validations_in(config, steps)
-    job.clock.announce("[3/5] Training", training + validations + costs.after_training())
+    job.clock.announce("[3/5] Training", training.seconds + validations + costs.after_training())
     return replies, costs, headline(free["base"])["tokens_per_problem"]
 
 
