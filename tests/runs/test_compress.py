@@ -152,7 +152,8 @@ def test_judging_in_rounds_stops_early_and_goes_on_after_an_interruption(dawdler
     assert run(cut).verdict == "shown"
     verdict = json.loads((whole / "verdict.json").read_text())
     assert 30 < verdict["split"]["judging"] == verdict["problems"] < 100  # of 229
-    assert list(times_sampled.values()) == [2] * 2 * verdict["problems"]  # each sample once for each model
+    # Both models took each of a problem's two seeds once, and one of those replies was forced to an answer.
+    assert Counter(times_sampled.values()) == {2: 2 * verdict["problems"], 1: verdict["problems"]}
     for name in ("base", "trained", "forced_1"):
         assert read_evaluation(cut / "judging" / name).sets == read_evaluation(whole / "judging" / name).sets
     assert read_evaluation(cut / "judging/forced_1").settings.samples == 1
