@@ -54,7 +54,7 @@ def why_no_rival(base: Point, *others: Point) -> str:
     best = max(saving, key=lambda each: each.accuracy.value)
     return (
         f"No free alternative that was tried saves tokens and keeps {_measure(base)}. On the validation set the "
-        f"nearest, {best.name}, got {best.accuracy.value:.0%} right, and the starting model {base.accuracy.value:.0%}."
+        f"nearest, {best.name}, scored {best.accuracy.value:.0%}, and the starting model {base.accuracy.value:.0%}."
     )
 
 
@@ -78,9 +78,9 @@ def against_rival(base: Point, rival: Point, trained: Point, margin: float) -> s
             f"Against the starting model: {own_figures}."
         )
     if standing.standing == "ahead":
-        better = "is more accurate"
+        better = f"has a higher {_measure(base)}"
         but = ", but spends more tokens" if tokens.low > 1 else ""
     else:
         better = "spends fewer tokens"
-        but = ", but is less accurate" if accuracy.high < 0 else ""
+        but = f", but has a lower {_measure(base)}" if accuracy.high < 0 else ""
     return f"The trained model {better} than the best free alternative, {name}{but}: {figures}."

@@ -34,7 +34,7 @@ def test_it_says_why_there_is_no_rival():
     base, packed = shared_points({"base": evaluation(80, 100), "packed_2": evaluation(3, 10)}, {})
     assert why_no_rival(base) == "No free alternative was measured."
     assert why_no_rival(base, packed).endswith(
-        "keeps accuracy. On the validation set the nearest, packed_2, got 3% right, and the starting model 80%."
+        "keeps accuracy. On the validation set the nearest, packed_2, scored 3%, and the starting model 80%."
     )
 
 
@@ -42,8 +42,8 @@ def test_it_says_why_there_is_no_rival():
     ("rival", "trained", "words"),
     [
         ((40, 10), (80, 20), "did not keep accuracy on the test set"),
-        ((80, 50), (50, 20), "spends fewer tokens than the best free alternative, brief (), but is less accurate"),
-        ((80, 50), (99, 90), "is more accurate than the best free alternative, brief (), but spends more tokens"),
+        ((80, 50), (50, 20), "spends fewer tokens than the best free alternative, brief (), but has a lower accuracy"),
+        ((80, 50), (99, 90), "has a higher accuracy than the best free alternative, brief (), but spends more"),
         ((80, 50), (80, 20), "spends fewer tokens than the best free alternative, brief (): accuracy"),
         ((80, 20), (80, 20), "A free alternative does as well as training"),
     ],
