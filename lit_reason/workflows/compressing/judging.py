@@ -140,7 +140,7 @@ def _remove(evaluation: Path, root: Path) -> None:
 
 def _stored_size(folder: Path) -> Size | None:
     settings = Ranks.on_first(lambda: read_settings(folder) if (folder / SETTINGS_FILE).is_file() else None)
-    return settings and Size(sum(settings.sets.values()), settings.samples)
+    return Size(sum(settings.sets.values()), settings.samples) if settings else None
 
 
 def _rival(job: Job) -> Alternative | None:
