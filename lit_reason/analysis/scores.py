@@ -153,6 +153,8 @@ def _chance(problems: list[EvalSample]) -> list[float]:
 
 def linked(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Given two groupings of the problems, number the smallest groups that split none of either."""
+    if len(np.unique(second)) == len(second):  # the usual case, which spares a slow loop
+        return first
     parent = {group: group for group in first.tolist()}
 
     def root(group: int) -> int:
