@@ -6,11 +6,14 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from lit_reason.cli.parsing import call_with_flags
 from lit_reason.data.clusters import clustered
+from lit_reason.data.logs.problems import read_logged
 from lit_reason.data.sources import ProblemSet, read_problems
 from lit_reason.errors import UserError, require
+from lit_reason.tasks import AgreeTask
 from lit_reason.tasks.choosing import make_task
 from lit_reason.terminal import one_line, printable
 
@@ -46,16 +49,12 @@ def inspect(
     """
     require(show >= 0, "--show must be 0 or more")
     scorer = make_task(task)
-    found = read_problems(
-        source,
-        golds=scorer.golds,
-        training=training,
-        encoding=encoding,
-        question_column=question_column,
-        answer_column=answer_column,
-        difficulty_column=difficulty_column,
-        group_column=group_column,
-    )
+    named: Any = {"question_column": question_column, "answer_column": answer_column, "group_column": group_column}
+    named |= {"training": training, "encoding": encoding}
+    if isinstance(scorer, AgreeTask):
+        found: ProblemSet = read_logged(source, scorer, **named)
+    else:
+        found = read_problems(source, golds=scorer.golds, difficulty_column=difficulty_column, **named)
     if found.absent_columns:  # with one source, the flag can only be a slip
         raise UserError(f"{source} has no column {found.absent_columns[0]!r}: correct the flag or leave it out")
     scorer.prepare(found.problems)

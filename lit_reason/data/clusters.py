@@ -20,6 +20,7 @@ _SERIAL = re.compile(
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 _WORD = re.compile(r"""\d+(?:[.,]\d+)*|[^\W\d_\u2e80-\U0003ffff]+|[^\s.,;:!?'"\u2018-\u201d]""")
 _NUMBER = re.compile(r"\d+")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[:.\d]*)?")
 _MOST_BRANCHES = 3  # a chat that goes on in more ways is an opening that conversations share, such as "Hello"
 _SHARED_PAIRS = 0.7  # the Jaccard similarity of two near-copies' pairs of neighbouring words
 _BANDS = 16
@@ -29,6 +30,11 @@ _MULTIPLIERS = np.frombuffer(hashlib.shake_128(b"MinHash").digest(_BANDS * 4 * 8
 def digest_of(question: str, context: str = "") -> str:
     """It depends on the problem alone, and is the same for its copies."""
     return hashlib.sha256(copy_key(question, context).encode(errors="surrogatepass")).hexdigest()
+
+
+def without_dates(text: str) -> str:
+    """Many system prompts tell the time, which must not set a request apart from its copies."""
+    return _DATE.sub("", text)
 
 
 def clustered(sets: dict[str, list[Problem]]) -> dict[str, list[Problem]]:
@@ -54,7 +60,7 @@ def are_related(problems: Sequence[Problem], others: Sequence[Problem]) -> list[
 
 
 def _roots(problems: Sequence[Problem]) -> list[int]:
-    contexts = [copy_key("", problem.context) for problem in problems]
+    contexts = [copy_key("", without_dates(problem.context)) for problem in problems]
     texts = [" ".join(_WORD.findall(_SERIAL.sub(" ", problem.question.casefold()))) for problem in problems]
     golds = [problem.gold.casefold() for problem in problems]
     links = [
@@ -107,7 +113,8 @@ def _openings(problem: Problem) -> list[bytes]:
     digest = hashlib.sha256()
     found = []
     for turn in problem.messages:
-        digest.update(ascii((turn["role"], turn.get("content"))).encode())
+        said = ascii((turn["role"], turn.get("content")))
+        digest.update((without_dates(said) if turn["role"] == "system" else said).encode())
         found.append(digest.digest())
     return found
 

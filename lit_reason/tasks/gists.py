@@ -30,6 +30,7 @@ _ASKS_QUANTITY = re.compile(
     r"(?i)\bhow (?:many|much|long|far|old|fast|tall|high|deep|wide)\b|\b(?:calculate|compute)\b"
     r"|\bwhat(?:'s| is| was| will be) (?:the (?:total|sum|product|difference|value)\b|[-$\d(])"
 )
+_ASKS_HOW_MANY = re.compile(r"(?i)\bhow (?:many|much)\b")
 _CALCULATION = re.compile(r"\d\)? ?= ?\\?\$?-?\d")
 _DATE_OR_CODE = re.compile(r"\d-\d|\d/\d+/\d|(?<![\d.,])0\d")
 _ASKS_MORE = re.compile(
@@ -106,10 +107,10 @@ def _json_in(reply: str) -> str | None:
 
 
 def _short_answer(reply: str, problem: Problem) -> str | None:
-    if letters := _picked(reply, problem.question):
-        return letters
     answer = reply
     if not _is_wanted_whole(reply, problem):
+        if letters := _picked(reply, problem.question):
+            return letters
         number = final_number(reply, problem.question) if _is_a_sum(reply, problem) else None
         answer = number or marked_answer(reply) or stated_answer(reply, len(reply) - _CLOSING) or reply
     is_short = len(answer) <= _MOST_CHARACTERS and "\n" not in answer and len(_WORD.findall(answer)) <= _MOST_WORDS
@@ -132,4 +133,7 @@ def _is_a_sum(reply: str, problem: Problem) -> bool:
     question = problem.question
     given = f"{question} {problem.messages[-1]['content']}"  # which may be a tool's result
     has_numbers = re.search(r"\d", given) or not NUMBER_WORDS.keys().isdisjoint(_WORD.findall(given.lower()))
-    return bool(has_numbers and (_ASKS_QUANTITY.search(question) or _CALCULATION.search(reply)))
+    asks_several = max(question.count("?"), len(_ASKS_HOW_MANY.findall(question))) > 1
+    if asks_several or not has_numbers:
+        return False
+    return bool(_ASKS_QUANTITY.search(question) or _CALCULATION.search(reply))

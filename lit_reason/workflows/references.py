@@ -38,11 +38,15 @@ def starting_replies(
     llm = llm.prompted(brief=False, brief_text="", thinking=True).limited(force_answer=False)
     protocol = replace(config.data.protocol, samples=task.samples, problems_per_prompt=1)
     suite = Suite({_SET: problems}, AgreeTask(), {}, protocol, _SEED)
-    asked = task.description, protocol, config.prompt.fingerprint, of_problems(suite.sets, suite.collector(llm))
+    how = task.description, protocol, llm.limits.tokens, config.prompt.fingerprint
+    asked = how, of_problems(suite.sets, suite.collector(llm))
     folder = Path(config.output or "runs", "references", hashlib.sha256(repr(asked).encode()).hexdigest()[:12])
     with FileLock(folder / ".lock"):  # under torchrun every process comes here, and the first does the work
         if not (stored := _finished(folder)) or what_changed(stored.settings.made_by, llm.made_by):
-            log.info(f"No replies were logged, so each reference is the majority of {task.samples} from the model.")
+            log.info(
+                f"No replies were logged, so the model is asked each of {len(problems):,} requests {task.samples} "
+                "times (--task.args.samples). The majority becomes the reference."
+            )
             _sample(llm, suite, folder, device, dtype)
     config.sampler.connect(str(config.policy.name))
     replies: list[list[str]] = [[] for _ in problems]

@@ -55,6 +55,7 @@ def score(task, question, logged, reply):
         ("Ends?", "I add one to each of the two ends: \\boxed{[1, 2]}", "\\boxed{[1, 2]}", 1),
         ("Which?\n(A) cat\n(B) dog", "Dogs bark and cats do not, so the answer is (B).", "B", 1),
         ("Why is the sky blue?", ESSAY, ESSAY, None),
+        ("How many pens are in 3 boxes of 4, and how much at 2 each?", f"12 pens cost 24. {ESSAY}", "24", None),
         ("Create a quiz.", "Which of the planets is the largest of them all?\nAnswer: Jupiter", "Jupiter", None),
         ("Summarise: sales rose 3%.", "Sales went up over the last year, as 100 * 1.03 = 103", "103", None),
     ],

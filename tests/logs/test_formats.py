@@ -9,6 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response
 
 from lit_reason import audit
+from lit_reason.cli import main
 from lit_reason.data.clusters import clustered
 from lit_reason.data.logs import traffic
 from lit_reason.data.logs.problems import read_logged
@@ -150,6 +151,18 @@ def test_each_turn_of_a_chat_is_a_problem_once_and_its_conversation_is_one_clust
     assert [turn["role"] for turn in second.chat] == ["user", "assistant", "tool"]
     assert first.cluster == second.cluster != third.cluster
     assert audit(path).total.requests == 3
+
+
+def test_the_time_in_a_system_prompt_parts_no_copies_and_no_conversation():
+    rows = [pair(text, "Yes", system=f"It is 2025-01-01 09:0{n}.") for n, text in enumerate(["Milk?", *["Tea?"] * 3])]
+    rows[3]["request"]["messages"] += [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "Sure?"}]
+    other, *related = (problem.cluster for problem in clustered({"": read(rows).problems})[""])
+    assert len(related) == 3 and len(set(related)) == 1 and other not in related
+
+
+def test_inspect_shows_each_reference(tmp_path, capsys):
+    main(["inspect", str(save(tmp_path / "log.jsonl", LOGS["pair"])), "--task=agree", "--jsonl"])
+    assert json.loads(capsys.readouterr().out)["answer"] == GOLD
 
 
 def test_a_response_that_continues_another_gets_its_turns(tmp_path):

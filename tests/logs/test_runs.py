@@ -30,7 +30,7 @@ def dawdler(tmp_path_factory):
 
 
 def sevens(count):
-    return [pair(f"{SECRET} has {n} - {n} + 7 pens. How many?", "So 0 + 7 = 7.") for n in range(count)]
+    return [pair(f"{SECRET} has {n} - {n} + 7 pens. How many?", "So 0 + 7 = 7.", system=SECRET) for n in range(count)]
 
 
 def on_server(server, *flags):

@@ -2,15 +2,14 @@
 
 import functools
 import hashlib
-import re
 from typing import Any, NamedTuple
 
 from lit_reason.data.cells import id_of
+from lit_reason.data.clusters import without_dates
 from lit_reason.data.logs.formats import Exchange
 from lit_reason.data.logs.responses import parsed, text_in
 from lit_reason.data.rows import Row
 
-_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[:.\d]*)?")  # many system prompts tell the time
 _SHOWN_CHARACTERS = 600
 
 
@@ -48,6 +47,6 @@ def _name_of(tool: Any) -> str:
 @functools.lru_cache(256)
 def _route(model: str, system: str, tools: tuple[str, ...]) -> Route:
     tools = tuple(sorted(set(tools)))
-    wording = _DATE.sub("", system.replace("\r", "")).strip()
+    wording = without_dates(system.replace("\r", "")).strip()
     digest = hashlib.sha256("\0".join([model, wording, *tools]).encode(errors="replace")).hexdigest()
     return Route(f"r{digest[:9]}", model, system[:_SHOWN_CHARACTERS], tools)  # YAML would take digits for a number
