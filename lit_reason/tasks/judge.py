@@ -100,7 +100,7 @@ class JudgeTask(Task):
             scores.append(share if self.gradable(each.problem) and None not in given else None)
         return scores
 
-    def audit(self, problems: Sequence[Problem], replies: Sequence[tuple[str, Problem]]) -> Audit:
+    def audit(self, problems: Sequence[Problem], replies: Sequence[tuple[str, Problem]]) -> Audit | None:
         return audit_judge(self, list(filter(self.gradable, problems)), replies)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -71,6 +71,8 @@ def test_only_prose_goes_to_the_judge():
         asked = len(server.requests)
         assert (score(task, "Why?", ESSAY, tagged()), score(task, "Spam?", "Yes", "yes")) == (0, 1)
         assert len(server.requests) == asked
+        problems = read_logged([pair("Why?", ESSAY), pair("How?", ESSAY[::-1]), pair("Spam?", "Yes")], task).problems
+        assert task.audit(problems[2:], []) is None and not task.audit(problems, []).warnings
 
 
 def test_with_no_judge_prose_must_at_least_stay_prose():

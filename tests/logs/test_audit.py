@@ -48,6 +48,17 @@ def test_what_the_log_does_not_count_is_called_an_estimate(tmp_path):
         assert note in str(bill)
 
 
+def test_a_table_from_a_spreadsheet(tmp_path):
+    lines = [
+        "Prompt;Response;Prompt Tokens;Completion Tokens",
+        "Tea?;Yes;1.200;3 400",
+        "Any milk;No;;7",
+        "Total;;1.200;3407",
+    ]
+    total = audit(save(tmp_path / "log.csv", lines)).total
+    assert (total.requests, total.prompt_tokens, total.completion_tokens, total.estimated) == (2, 1202, 3407, 1)
+
+
 def test_a_long_reply_is_no_loop(tmp_path):
     records = json.dumps([{"id": n**7, "city": f"{n**9:x}", "state": "checked and found in order"} for n in range(99)])
     counting = "".join(f"Step {n}: I check the sum again. " for n in range(99))

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lit_reason.data.cells import Unusable
+from lit_reason.data.cells import Unusable, is_total
 from lit_reason.data.logs.formats import MISSHAPEN, UNKNOWN, Exchange, batch_half, exchanges_in
 from lit_reason.data.rows import MAX_DOCUMENT_BYTES, Row, Skipped, Table, explained
 from lit_reason.data.tables import open_table, without_gz
@@ -65,8 +65,18 @@ def rows_of(files: Iterable[Path], encoding: str | None) -> Rows:
 
 
 def numbered(name: str, table: Table) -> Rows:
+    """A spreadsheet may have headings such as `Prompt Tokens`, and a row of totals."""
     for entry in table.rows:
-        yield ((name, entry.line), None) if isinstance(entry, Skipped) else ((name, entry[0]), entry[1])
+        if isinstance(entry, Skipped):
+            yield (name, entry.line), None
+            continue
+        line, row = entry
+        first, *others = row.values() or [""]
+        if not is_total(str(first)) or any(re.search(r"[^\W\d]", str(cell or "")) for cell in others):
+            headings = {
+                key.lower().replace(" ", "_"): row[key] for key in row if isinstance(key, str) and key[:1].isupper()
+            }
+            yield (name, line), headings | row
 
 
 def read_exchanges(rows: Rows, skips: Skips) -> Iterator[tuple[Place, Exchange]]:

@@ -1,6 +1,7 @@
 """A logged response as replies and counts of tokens, whichever API it came from."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ _CUT = ("length", "max_tokens", "max_output_tokens", "content_filter", "incomple
 _OWN_ITEMS = (None, "message", "reasoning", "function_call")  # any other is a call of a tool that the provider runs
 _RESPONSE_KEYS = ("choices", "usage", "status_code", "object", "output")
 _WRAPPER_KEYS = {"body", "headers", "status", "statusCode", "time", "response_time"}
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[,.\s]\d{3})+")
 _MOST_TOKENS = 10**9
 _MARKS = ThinkingMarks.of(None)
 
@@ -115,6 +117,8 @@ def usage_in(counts: Any) -> Usage | None:
 
 
 def count(cell: Any) -> int:
+    if isinstance(cell, str) and _GROUPED.fullmatch(cell):  # as a spreadsheet writes it
+        cell = re.sub(r"\D", "", cell)
     number = cell if type(cell) is int else float(cell or 0)
     if not 0 <= number <= _MOST_TOKENS:
         raise Unusable("have a count of tokens that cannot be right")

@@ -1,6 +1,7 @@
 """Where a log's tokens go, counted in one pass and in bounded memory."""
 
 import json
+import math
 import zlib
 from collections import Counter
 from contextlib import suppress
@@ -52,7 +53,10 @@ class Tally:
 
     def add(self, exchange: Exchange) -> None:
         replies = exchange.replies
-        usage = exchange.usage or _estimate(exchange)
+        usage = exchange.usage or Usage(0, 0, 0, 0)
+        if not (usage.prompt and usage.completion):
+            prompt, completion = _estimate(exchange)
+            usage = usage._replace(prompt=usage.prompt or prompt, completion=usage.completion or completion)
         thinking = usage.thinking or _thinking_share(replies, usage.completion)
         is_looping = any(_loops(reply.thinking, reply.is_cut) or _loops(reply.text, reply.is_cut) for reply in replies)
         self.requests += 1
@@ -61,7 +65,7 @@ class Tally:
         self.completion_tokens += usage.completion
         self.thinking_tokens += thinking
         self.lengths[round(usage.completion, 2 - len(str(usage.completion)))] += 1
-        if not exchange.usage:
+        if usage != exchange.usage:
             self.estimated += 1
         elif thinking != usage.thinking:
             self.estimated_thinking += 1
@@ -120,11 +124,12 @@ class Spending:
         self.others.tally += merged
 
 
-def _estimate(exchange: Exchange) -> Usage:
+def _estimate(exchange: Exchange) -> tuple[int, int]:
+    """The tokens of the prompt and of the completion."""
     said = (text_in(turn.get("content") or turn.get("output")) + _written(turn) for turn in exchange.messages)
     prompt = _size("".join(said)) + (_size(json.dumps(exchange.tools, default=str)) if exchange.tools else 0)
     completion = sum(_size(reply.thinking) + _said(reply) for reply in exchange.replies)
-    return Usage(-(-prompt // BYTES_PER_TOKEN), -(-completion // BYTES_PER_TOKEN), 0, 0)
+    return math.ceil(prompt / BYTES_PER_TOKEN), math.ceil(completion / BYTES_PER_TOKEN)
 
 
 def _thinking_share(replies: list[Reply], completion: int) -> int:
