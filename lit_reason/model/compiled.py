@@ -19,7 +19,8 @@ from lit_reason.records import MicroBatch
 
 log = logging.getLogger(__name__)
 
-PROBE_COPIES = 48  # the compiler lays out its kernels for the first size that it sees
+# The compiler lays out its kernels for the first length that it sees, and would take one that equals a width for fixed.
+PROBE_COPIES = 47
 _MAX_ERROR = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # of an output or a gradient, as a share of its norm
 
 

@@ -1,3 +1,5 @@
+import gc
+import weakref
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -169,8 +171,12 @@ def test_rollouts_come_from_the_newest_weights(tiny_llama, lora_rank):
 
 @pytest.mark.slow
 def test_the_compiled_step_draws_the_plain_ones_samples_and_compiles_only_at_start_up(tiny_llama, graphs, caplog):
-    policy, sampler = load_policy(tiny_llama, device=DEVICE, lora_rank=2), BuiltinSampler(max_rollouts=5, compile=True)
-    plain = AutoModelForCausalLM.from_pretrained(tiny_llama)
+    sampler, plain = BuiltinSampler(max_rollouts=5, compile=True), AutoModelForCausalLM.from_pretrained(tiny_llama)
+    with sampler.serving(load_policy(tiny_llama, device=DEVICE, lora_rank=2)):
+        first_copy = weakref.ref(sampler._served.model.model.layers[0].mlp.up_proj.weight)
+    gc.collect()
+    assert first_copy() is None  # the compiled code must not keep it
+    policy = load_policy(tiny_llama, device=DEVICE, lora_rank=2)
     # Each call has a new copy of the weights, a new cache and other lengths.
     for asked, temperature, top_p in [
         (requests(), 0.7, 0.9),
