@@ -15,6 +15,7 @@ OPTIONS = {
 _TRACING = {
     "recompile_limit": 64,  # for a whole process, which may load several models
     "specialize_float": True,
+    "skip_fsdp_guards": False,  # the reference is the same layers with another adapter, or none
     "optimize_ddp": False,  # it would split a layer's graph at DDP's buckets
 }
 

@@ -24,7 +24,13 @@ def fuse_adapters(model: nn.Module) -> None:
     for layer in model.modules():
         plain = isinstance(layer, LoraLayer) and not layer.lora_variant and not any(layer.lora_bias.values())
         if plain and (type(layer.base_layer) in (nn.Linear, Conv1D) or hasattr(layer.base_layer, "quant_state")):
-            layer.forward = functools.partial(_forward, layer)
+            layer.__class__ = _with_our_forward(type(layer))
+
+
+@functools.cache
+def _with_our_forward(kind: type) -> type:
+    """With a `forward` set on each object, torch.compile would compile every layer apart."""
+    return type(kind.__name__, (kind,), {"forward": _forward})
 
 
 def is_plain_lora(layer: Any) -> bool:

@@ -38,11 +38,13 @@ def test_compiled_layers_give_the_plain_gradients_and_compile_only_at_start_up(
     fast.load_trained_state(moved := {name: weight + 0.02 for name, weight in plain.trained_state().items()})
     plain.load_trained_state(moved)
     assert fast.scorer.compiled and not plain.scorer.compiled
-    at_start = len(graphs)
     for batch in batch_of(7), batch_of(3, 20, 11):
         for found, expected in zip(results(fast, batch), results(plain, batch), strict=True):
             assert (found - expected).norm() <= error * expected.norm()
-    assert 0 < len(graphs) == at_start
+    assert len(graphs) == 8  # four parts of a layer, with gradients and without, which all layers share
+    if lora_rank:  # the code that was compiled with the adapter must not serve the reference
+        [found], [expected] = (policy.reference_logprobs([batch], 0.7) for policy in (fast, plain))
+        assert (found - expected).norm() < (found - results(fast, batch)[1]).norm() / 4
 
 
 def wrong(forward, **_):

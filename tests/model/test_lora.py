@@ -32,7 +32,7 @@ def test_outputs_and_gradients_are_pefts_own(options, dtype, tolerance):
     plain[0].base_layer.to(dtype)
     fused, found = copy.deepcopy(plain), []
     fuse_adapters(fused)
-    assert ("forward" in vars(fused[0])) == (not options or "use_rslora" in options)
+    assert (type(fused[0]) is not type(plain[0])) == (not options or "use_rslora" in options)
     inputs = torch.randn(2, 3, 5, device=DEVICE, requires_grad=True)
     for model in (fused, plain):
         with compute_in(dtype, torch.device(DEVICE)):
@@ -67,7 +67,7 @@ def test_an_update_far_below_the_spacing_of_bf16_reaches_the_output(tmp_path, mo
         up, down = layer.lora_B["default"].weight.normal_(std=1e-4), layer.lora_A["default"].weight
         after = layer(inputs), merged_copy(policy, prepack=False).get_submodule(name).weight
         with compute_in(torch.bfloat16, policy.device):
-            pefts = type(layer).forward(layer, inputs) - layer.base_layer(inputs)
+            pefts = super(type(layer), layer).forward(inputs) - layer.base_layer(inputs)
         update = 2 * (up @ down).double()
     exact = inputs.double() @ update.T
     assert share_kept(pefts, exact) < 0.5

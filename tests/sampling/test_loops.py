@@ -86,3 +86,6 @@ def test_of_real_replies_only_those_that_never_finished_are_ended(public_data):
     ended = [text for text in replies if loop_end(encode(text), 100)]
     assert len(ended) >= 10
     assert all(text[-200:] in text[:-200] for text in ended)  # they were still looping at their limit
+    with (public_data / "responses/aime_think.jsonl").open() as file:
+        traces = [json.loads(line) for line in file]
+    assert not any(loop_end(encode(trace["response"]), 100) for trace in traces if trace["label"])
