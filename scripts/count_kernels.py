@@ -56,14 +56,21 @@ def an_h100() -> Iterator[None]:
     """All that Inductor asks about a card."""
     card = SimpleNamespace(name="H100", gcnArchName="", major=9, minor=0, multi_processor_count=132, warp_size=32)
     card.__dict__.update(regs_per_multiprocessor=65_536, max_threads_per_multi_processor=2048, total_memory=80 << 30)
-    answers = {"get_device_properties": lambda *_: card, "current_device": lambda: 0, "device_count": lambda: 1}
-    answers |= {"is_available": lambda: True, "is_bf16_supported": lambda *_, **__: True}
-    unused = {name: Mock() for name in ("_lazy_init", "_exchange_device", "_maybe_exchange_device", "set_rng_state")}
+    answers: dict[str, Any] = {
+        "get_device_properties": lambda *_: card,
+        "current_device": lambda: 0,
+        "device_count": lambda: 1,
+        "is_available": lambda: True,
+        "is_bf16_supported": lambda *_, **__: True,
+    }
+    methods: dict[str, Any] = {name: staticmethod(answer) for name, answer in answers.items()}
+    names = ("_lazy_init", "_exchange_device", "_maybe_exchange_device", "set_rng_state")
+    unused: dict[str, Any] = {name: Mock() for name in names}
     unused["get_rng_state"] = torch.get_rng_state
     triton.runtime.driver.set_active(Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
     with (
         patch.multiple(torch.cuda, **answers, **unused, is_current_stream_capturing=lambda: False),
-        patch.multiple(CudaInterface, **{name: staticmethod(answer) for name, answer in answers.items()}),
+        patch.multiple(CudaInterface, **methods),
         torch._inductor.config.patch(force_disable_caches=True, compile_threads=1),
         torch._inductor.config.patch(joint_graph_constant_folding=False),  # it would make real tensors
     ):
@@ -78,7 +85,7 @@ def generated_code(layers: int, merged: bool) -> list[str]:
         codes.append(graph.codegen()[0].value)
         return SimpleNamespace(call=lambda *_: None)
 
-    def backend(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
+    def backend(graph: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
         [outputs] = graph.graph.output_node().args
         shapes = [(each.meta["example_value"].shape[1:], each.meta["example_value"].dtype) for each in outputs]
         with patch.object(GraphLowering, "compile_to_module", write_only):
@@ -109,7 +116,7 @@ def generated_code(layers: int, merged: bool) -> list[str]:
 
 
 def launches(code: str) -> Counter[str]:
-    body = code[re.search(r"^(def partition_0|class Runner|def call)\b", code, re.MULTILINE).start() :]
+    _, body = re.split(r"(?m)^(?:def partition_0|class Runner|def call)\b", code, maxsplit=1)
     lines = [line for line in body.partition("def get_args")[0].splitlines() if not line.strip().startswith("#")]
     found = itertools.product(_LAUNCHES.items(), lines)
     return Counter(kind for (kind, pattern), line in found if re.search(pattern, line) and "assert_" not in line)
@@ -122,7 +129,7 @@ def main() -> None:
     parser.add_argument("--code", type=Path, help="save the generated code here")
     flags = parser.parse_args()
     accept_cuda_tensors()
-    FakeTensorMode.avoid_device_init = True
+    FakeTensorMode.avoid_device_init = True  # type: ignore[assignment, method-assign]
     with an_h100():
         codes = generated_code(flags.layers, not flags.unmerged)
     if flags.code:

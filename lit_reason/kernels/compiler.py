@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 BY_DEFAULT = {"cpu": False, "cuda": True}  # on a CPU the products take the time, so compiling gains little
-OPTIONS = {
+OPTIONS: dict[str, Any] = {
     "pattern_matcher": False,  # it may split an addmm, whose one rounding keeps a small LoRA update in bf16
     "emulate_precision_casts": True,  # round where plain torch does, so that sampler and trainer agree
     "deterministic": True,  # kernels chosen by timing would round in another way after a resume
@@ -21,7 +21,7 @@ _TRACING = {
 
 
 @functools.cache
-def compiled(function: Callable[..., Any], **how: bool) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], **how: Any) -> Callable[..., Any]:
     return torch._dynamo.config.patch(_TRACING)(torch.compile(function, options=OPTIONS, **how))
 
 

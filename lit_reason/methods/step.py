@@ -67,7 +67,7 @@ class Step:
     def sample(self, prompts: Sequence[Prompt]) -> list[Group]:
         """The policy's graded rollouts under the budget. A prompt that leaves no room for the budget is skipped."""
         size, limit_for = self.settings.rollout.group_size, self.settings.budget.training_limit
-        drawn = self.collector.collect(prompts, size, limit_for, self.sampling, self.lag and self.lag.sample)
+        drawn = self.collector.collect(prompts, size, limit_for, self.sampling, self.lag.sample if self.lag else None)
         groups = [group for group in drawn if group]
         if skipped := len(drawn) - len(groups):
             log.warning(f"Skipped {skipped} of {len(drawn)} prompts that leave no room for the budget in the context.")

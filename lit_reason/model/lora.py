@@ -24,7 +24,7 @@ def fuse_adapters(model: nn.Module) -> None:
     for layer in model.modules():
         plain = isinstance(layer, LoraLayer) and not layer.lora_variant and not any(layer.lora_bias.values())
         if plain and (type(layer.base_layer) in (nn.Linear, Conv1D) or hasattr(layer.base_layer, "quant_state")):
-            layer.__class__ = _with_our_forward(type(layer))
+            layer.__class__ = _with_our_forward(type(layer))  # type: ignore[arg-type]
 
 
 @functools.cache
