@@ -31,7 +31,7 @@ CHAT_ML = ["<|im_start|>", "<|im_end|>"]
 
 def smollm3_template():
     if not isinstance(path := try_to_load_from_cache("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja"), str):
-        pytest.skip("SmolLM3's template has not been downloaded")
+        pytest.skip("run `hf download HuggingFaceTB/SmolLM3-3B chat_template.jinja` first")
     return Path(path).read_text("utf-8")
 
 
