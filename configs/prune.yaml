@@ -7,7 +7,7 @@ data:
 budget:
   tokens: follow
 rollout:
-  group_size: 4
+  group_size: 2
   temperature: 0.7
 loss:
   kl: 0

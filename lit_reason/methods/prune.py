@@ -3,7 +3,7 @@
 A passage goes if the reply is still right without it, and the starting model is still sure of what later passages take
 from it. So a restated question or a second check goes, and the step that works out a value stays.
 
-loss = the mean of -weight * logp over the tokens of the pruned replies,   weight = 1 - pass rate + 1 / G
+loss = the mean of -weight * logp over the tokens of the pruned replies,   weight = 1 / the group's right rollouts
 """
 
 import math
@@ -42,7 +42,7 @@ class _Draft:
 
 @dataclass
 class Prune(Method):
-    """Learn each group's shortest right rollout, without what the starting model shows to be needless."""
+    """Learn the right rollouts, without what the starting model shows to be needless."""
 
     needs_reference = True
 
@@ -56,15 +56,12 @@ class Prune(Method):
     def experience(self, step: Step) -> Experience:
         with step.serving():
             groups = step.sample(step.prompts)
-        solved = [group for group in groups if _right(group).any()]
-        chosen = [(group.prompt, _shortest_right(group)) for group in solved]
-        kept = _Pruner(step).pruned(chosen)
+        # Taking only the shortest would favour skipped steps, and each step would build on the last one's.
+        right = [(group, group.rollouts[member]) for group in groups for member in np.flatnonzero(_right(group))]
+        kept = _Pruner(step).pruned([(group.prompt, rollout) for group, rollout in right])
         # Easy problems give most of the right replies, and would teach their one step to the hard ones.
-        weights = [
-            _right(pruned) * (1 - _right(group).mean() + 1 / len(group.rollouts))
-            for group, pruned in zip(solved, kept, strict=True)
-        ]
-        before = sum(len(rollout.tokens) for _, rollout in chosen)
+        weights = [_right(pruned) / _right(group).sum() for (group, _), pruned in zip(right, kept, strict=True)]
+        before = sum(len(rollout.tokens) for _, rollout in right)
         metrics = {"train/pruned_share": 1 - sum(group.lengths[0] for group in kept) / before} if kept else {}
         return Experience(len(step.prompts), groups, kept, samples_of(kept, weights), weights, metrics)
 
@@ -131,7 +128,3 @@ class _Pruner:
 def _right(group: Group) -> np.ndarray:
     """[G] bool: the rollout stopped, and got every problem right."""
     return group.correct.all(1) & np.array([rollout.stopped for rollout in group.rollouts])
-
-
-def _shortest_right(group: Group) -> Rollout:
-    return group.rollouts[int(np.where(_right(group), group.lengths, np.inf).argmin())]

@@ -101,12 +101,12 @@ WORDY = "Let me see. The sum is 5. Nice. From 5 we get 4. So it is 4. Thanks!"
 @pytest.mark.parametrize(
     ("replies", "learned"),
     [
-        ([WORDY, "It is 7.", "It is 7.", "It is 7."], [("The sum is 5. From 5 we get 4.", 1.0)]),
-        ([f"Well. {WORDY}", "Good. It is 4.", WORDY, WORDY], [("It is 4.", 0.25)]),
-        (["It is 7."] * 4, []),
+        ([WORDY, "It is 7."], [("The sum is 5. From 5 we get 4.", 1.0)]),
+        (["Good. It is 4.", WORDY], [("It is 4.", 0.5), ("The sum is 5. From 5 we get 4.", 0.5)]),
+        (["It is 7."] * 2, []),
     ],
 )
-def test_the_step_that_a_later_one_uses_stays_and_hard_problems_weigh_most(config, monkeypatch, replies, learned):
+def test_the_step_that_a_later_one_uses_stays_and_each_problem_weighs_the_same(config, monkeypatch, replies, learned):
     assert pruned(config, monkeypatch, replies) == learned
 
 
