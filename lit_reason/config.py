@@ -129,7 +129,7 @@ class Config(Training):
         data = init_args(self.data, ProblemDataModule)
         data |= {name: None for name in ("train", "val", "test") if not isinstance(data.get(name), str)}
         stored |= {"task": stored_settings(self.task), "eval": init_args(self.data.protocol, EvalProtocol)}
-        stored |= {"methods": self.methods and list(map(spec_of, self.methods))}
+        stored |= {"methods": list(map(spec_of, self.methods)) if self.methods else None}
         return {"seed_everything": data.pop("seed"), "data": data, **stored}
 
     def as_yaml(self) -> str:

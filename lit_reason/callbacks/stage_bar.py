@@ -33,4 +33,5 @@ class StageBar(Callback):
         if self._progress:
             self._progress.bar.close()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()

@@ -152,7 +152,7 @@ class _Evaluator:
 
     def _count(self, set_name: str, rows: Sequence[EvalSample]) -> None:
         for row in rows:
-            self.tokens.update({(set_name, row.problem): row.tokens})  # type: ignore[dict-item]
+            self.tokens.update({(set_name, row.problem): row.tokens})
             self._totals.update(rows=1, correct=row.correct, scored=row.scored, tokens=row.tokens)  # type: ignore[call-overload]
 
     def _figures(self) -> str:

@@ -63,7 +63,7 @@ def predict(config: Config) -> str | None:
 
 
 @contextmanager
-def solving(config: Config, llm: LLM, machine: Machine, logs: Path) -> Iterator[Solver]:
+def solving(config: Config, llm: LLM, machine: Machine, logs: Path | None) -> Iterator[Solver]:
     """The model is loaded whole, in this process alone."""
     if config.start:
         warn_of_changes(config.start.made_by, llm.made_by)
