@@ -1,6 +1,7 @@
 """When checkpoints are written."""
 
 import logging
+import math
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
@@ -15,6 +16,8 @@ from lit_reason.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+_SAME_TOKENS = 0.03  # so small a difference is noise, and must not outweigh accuracy
+
 
 class Checkpointer(Checkpoint):
     """Keeps `last.ckpt`, and `best.ckpt` among the validated steps.
@@ -22,7 +25,7 @@ class Checkpointer(Checkpoint):
     Args:
         every_steps: Steps between two saves. A run also saves after a validation, at its end, and when it is stopped.
         best: The highest `accuracy`, or the fewest `tokens` at or above --objective.accuracy_floor with no fallen
-            slice; null keeps none.
+            slice, where accuracy decides between steps within 3%; null keeps none.
         sharded: Under fsdp, whether each rank saves its own shards; null does so from 10 GB up.
     """
 
@@ -66,12 +69,19 @@ class Checkpointer(Checkpoint):
             return
         accuracy, objective = validated(trainer, "accuracy"), validated(trainer, "objective")
         score = [accuracy, objective] if self.best == "accuracy" else [objective, accuracy]
-        if self.best and score > self.best_scores.get(self.best, [0.0]):  # below the floor the objective is negative
+        if self.best and self.beats_best(score):
             if self.best not in self.best_scores and trainer.is_global_zero:
                 self._keep_earlier_best(trainer.global_step)
             self.best_scores = {self.best: score}
             self._save(trainer, "best")
         self._save(trainer, "last")
+
+    def beats_best(self, score: list[float]) -> bool:
+        """`score` has the measure of --checkpoint.best first. Below the floor the objective is negative."""
+        best = self.best_scores.get(str(self.best))
+        if self.best == "tokens" and best and math.isclose(score[0], best[0], rel_tol=_SAME_TOKENS):
+            return score[::-1] > best[::-1]
+        return score > (best or [0.0])
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(exception, CleanStop) and trainer.state.fn == TrainerFn.FITTING:

@@ -9,6 +9,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lit_reason.analysis.holding import why_rejected
 from lit_reason.analysis.pairing import pair
 from lit_reason.analysis.scores import score
+from lit_reason.callbacks.checkpoints import Checkpointer
 from lit_reason.callbacks.objective import Objective
 from lit_reason.callbacks.recorder import StepRecorder
 from lit_reason.callbacks.reporting import log_metrics, validated
@@ -70,3 +71,13 @@ def test_a_low_floor_lets_a_slice_lose_as_much(trainer):
 )
 def test_validation_rejects_a_loss_on_the_whole_or_on_a_slice(tmp_path, correct, reason):
     assert why_rejected(pair(stored(tmp_path / "a", START), stored(tmp_path / "b", correct)), 0.02) == reason
+
+
+@pytest.mark.parametrize(
+    ("objective", "accuracy", "wins"),
+    [(3.96, 0.6, True), (4.04, 0.4, False), (4.04, 0.5, True), (4.4, 0.4, True), (3.6, 0.9, False), (-0.1, 0.9, False)],
+)
+def test_accuracy_decides_between_steps_with_about_as_many_tokens(objective, accuracy, wins):
+    checkpointer = Checkpointer(best="tokens")
+    checkpointer.best_scores = {"tokens": [4.0, 0.5]}
+    assert checkpointer.beats_best([objective, accuracy]) == wins
