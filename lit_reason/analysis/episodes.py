@@ -57,6 +57,10 @@ def judge_episodes(
         verdict = overruled(verdict, finding, "To settle it, add problems, or give your own prices.")
     if verdict.outcome is Outcome.SHOWN:
         verdict = _unless_outages(verdict, pairs, margin)
+    solved = _cost_of_1000_solved(pairs, prices)
+    if verdict.outcome is Outcome.SHOWN and solved["tuned"].value > solved["base"].value:
+        finding = "an episode costs less, but so many fewer are solved that a solved one costs more"
+        verdict = overruled(verdict, finding, "To settle it, train with a narrower --margin.")
     before, after = (side.mean("turns").mean() for side in (pairs.base, pairs.tuned))
     figures = (
         f"An episode takes {after:.2f} turns, from {before:.2f}, and its cost changed by {relative(cost)}, "
@@ -92,11 +96,7 @@ def episode_figures(pairs: Pairs, prices: TokenPrices) -> dict[str, Any]:
         figures[name] = _both(pairs, base.mean(name), tuned.mean(name))
     costs = [1000 * _costs(side, prices) for side in (base, tuned)]
     figures["cost_of_1000"] = _both(pairs, *costs)
-    solved = [np.where(np.isnan(pairs.accuracy_change), np.nan, side.accuracy) for side in (base, tuned)]
-    figures["cost_of_1000_solved"] = {
-        "base": base.bootstrap().ratio(costs[0], solved[0]),
-        "tuned": tuned.bootstrap().ratio(costs[1], solved[1]),
-    }
+    figures["cost_of_1000_solved"] = _cost_of_1000_solved(pairs, prices)
     return figures
 
 
@@ -121,6 +121,15 @@ def episode_rows(figures: dict[str, Any]) -> Table:
 def _costs(scores: Scores, prices: TokenPrices) -> np.ndarray:
     """Each problem's mean cost of an episode."""
     return (prices[0] * scores.mean("prompt_tokens") + prices[1] * scores.tokens) / 1e6
+
+
+def _cost_of_1000_solved(pairs: Pairs, prices: TokenPrices) -> dict[str, Estimate]:
+    """On the problems that were scored on both sides."""
+    unscored = np.isnan(pairs.accuracy_change)
+    return {
+        name: side.bootstrap().ratio(1000 * _costs(side, prices), np.where(unscored, np.nan, side.accuracy))
+        for name, side in (("base", pairs.base), ("tuned", pairs.tuned))
+    }
 
 
 def _both(pairs: Pairs, base: np.ndarray, tuned: np.ndarray) -> dict[str, Estimate]:

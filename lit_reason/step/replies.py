@@ -103,12 +103,13 @@ class ReplyReader:
         self, rollout: Rollout, episode: Episode, prompt: Prompt, prompt_tokens: np.ndarray, task: Task
     ) -> Reply:
         """The task reads the last turn. The reply's text is the whole episode, for people to read."""
-        said = [
-            turn.text or self.decode(rollout.tokens[start : end - bool(turn.results)])
-            for turn, (start, end) in zip(episode.turns, rollout.turn_spans, strict=True)
-        ]
-        if rollout.stopped and not isinstance(rollout, TextRollout):
-            said[-1] = self.decode(rollout.tokens[rollout.turn_spans[-1][0] : -1])
+        if isinstance(rollout, TextRollout):
+            said = [turn.text for turn in episode.turns]
+        else:  # without each turn's stop token
+            said = [
+                self.decode(rollout.tokens[start : end - bool(turn.results or rollout.stopped)])
+                for turn, (start, end) in zip(episode.turns, rollout.turn_spans, strict=True)
+            ]
         text = f"<observation>\n{episode.observation}\n</observation>\n" if episode.observation else ""
         for turn, own in zip(episode.turns, said, strict=True):
             text += own + "".join(f"\n<tool_response>\n{each['content']}\n</tool_response>\n" for each in turn.results)

@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from lit_reason.errors import require
 from lit_reason.records import Problem
 from lit_reason.tasks.function import FunctionTask
 from lit_reason.tasks.maths import MathTask
-from lit_reason.tasks.task import Task
+from lit_reason.tasks.packing import MISSING, Piece
+from lit_reason.tasks.task import Completion, Task
 from lit_reason.tasks.tool_use import ToolUse
 
 
@@ -16,16 +19,20 @@ class EnvironmentTask(Task):
 
     name = "environment"
 
-    def score(self, answer: str, problem: Problem) -> None:
-        return None
+    def read(self, text: str, count: int, **how: Any) -> tuple[list[Piece], bool]:
+        """An agent that has done its work need say nothing more."""
+        [piece], _ = super().read(text, count, **how)
+        if piece.error != MISSING:
+            return [piece], not piece.error
+        return [replace(piece, answer="", error=None)], True
+
+    def score_all(self, completions: Sequence[Completion]) -> list[None]:
+        """As in TRL, the environment also says what an episode that was cut off is worth."""
+        return [None] * len(completions)
 
     def check(self, problems: Sequence[Problem]) -> None:
         cure = "name a class that has one in --task.environment, or set --task to what scores the last reply"
         require(self.tool_use and self.tool_use.gives_rewards, f"there is no environment with `get_reward`: {cure}")
-
-    def _answer_in(self, said: str, question: str, finished: bool) -> str:
-        """As in TRL, the environment says what an episode that was cut off is worth."""
-        return said
 
 
 def with_tools(task: Task, tool_use: ToolUse) -> Task:

@@ -67,6 +67,13 @@ def test_a_model_that_thinks_less_and_calls_more_is_worse(doubles, tmp_path, cap
     assert compared("Hasty", "--input_price=0", "--output_price=1")[0] == 0
 
 
+def test_a_solved_episode_must_not_cost_more(doubles, tmp_path):
+    for name in ("Careful", "Sloppy"):
+        on_stand_in("validate", name, doubles, tmp_path / name)
+    verdict = compare(tmp_path / "Careful", tmp_path / "Sloppy", margin=0.9).verdict
+    assert verdict.outcome.name == "INCONCLUSIVE" and "a solved one costs more" in verdict.reasons[0]
+
+
 def test_a_tool_that_was_down_for_the_base_shows_no_saving(doubles, tmp_path, monkeypatch):
     on_stand_in("validate", "Brief", doubles, tmp_path / "tuned")
     monkeypatch.setattr(world, "UNREACHABLE", range(100, 120))

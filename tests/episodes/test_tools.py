@@ -146,6 +146,14 @@ def test_an_environment_sets_and_scores_the_task_and_is_made_once():
     assert Tank.made == 3
 
 
+@pytest.mark.parametrize(("ending", "limit"), [("", 9999), ("<think>Done.</think>", 9999), ("<think>On and on", 70)])
+def test_the_environment_alone_decides_however_the_episode_ends(ending, limit):
+    problems = [Problem("Go.", "", row={"mark": mark}) for mark in (2, 3)]
+    groups = play(saying(call("pour", litres=2), ending), make_task("math", environment=Tank), *problems, limit=limit)
+    assert [(group.correct.item(), group.scores.item()) for group in groups] == [(True, 1), (False, 0)]
+    assert groups[0].well_formed.item() == (limit > 70)
+
+
 def test_a_reward_function_gets_the_episode_and_the_environment_and_adds_to_its_reward():
     def reward(prompts, completions, environments, **_):
         assert prompts[0] == [{"role": "user", "content": f"Hi. Fill it to {environments[0].mark}."}]

@@ -156,6 +156,13 @@ class Brief(Careful):
     thought = "Easy."
 
 
+class Sloppy(Brief):
+    """Gets two numbers in three wrong."""
+
+    def reply(self, messages):
+        return "0" if messages[1:] and int(messages[-1]["content"]) % 3 else super().reply(messages)
+
+
 class Hasty(Careful):
     """Thinks less than `Careful` and writes fewer tokens in all, but asks three times."""
 

@@ -138,6 +138,8 @@ def close_tools() -> None:
         return
     _idle.clear()
     end_workers(list(_workers))
+    if not event_loop.cache_info().currsize:  # nothing was async
+        return
     loop_thread = asyncio.run_coroutine_threadsafe(_own_thread(), event_loop())
     with suppress(TimeoutError):  # an async tool may have blocked the loop
         _end(_processes_of(loop_thread.result(_SECONDS_TO_END)))
