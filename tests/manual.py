@@ -25,7 +25,7 @@ class Python(NamedTuple):
 
 
 class Command(NamedTuple):
-    """One in a shell block needs a GPU or another program, and an indented one runs anywhere."""
+    """One in a shell block may need a GPU or another program, and an indented one runs anywhere."""
 
     argv: list[str]
     runs_anywhere: bool

@@ -14,15 +14,22 @@ import lit_reason
 from lit_reason.cli import main
 from lit_reason.data import sources
 from lit_reason.data.benchmarks import BENCHMARKS
+from tests.episodes import world
+from tests.faulty_server import FaultyServer
 from tests.guesser import save_chain
+from tests.logs import entries
 from tests.manual import PAGES, ROOT, Command, File, Python, examples, page_id
 from tests.runs.sorter import save_rows
 from tests.serve.running import with_command
+from tests.tiny import byte_tokenizer
 
 MEASUREMENTS = ("study.md", "performance.md")  # their commands need real data, so they are only parsed
 GUIDES = [page for page in PAGES if page.name not in MEASUREMENTS and any(examples(page))]
+ALL_RUN = ("agents.md", "deploying.md")  # toys can also run the commands of their shell blocks
 HUB_MODEL = re.compile(r"\b(?:Qwen|HuggingFaceTB|hbx|deepseek-ai)/[\w.-]*\w")
 ROWS = [{"question": f"What is {n} - {n} + 7?", "answer": "7"} for n in range(100)]
+ANSWER = "Answer1: \\boxed{7}"
+LOG = [entries.pair(row["question"], "So it is 7.") for row in ROWS]
 
 EVALUATING = ["--budget.eval_tokens=32", "--trainer.accelerator=cpu"]
 TRAINING = [*EVALUATING, "--budget.tokens=24", "--data.prompts_per_step=4", "--rollout.group_size=4"]
@@ -40,17 +47,42 @@ TOY_SIZE = {
 
 def save_toy(folder):
     """It says "hmm" a few times, and then answers 7."""
-    follows = {"hmm\n": {"hmm\n": 0.75, "Answer1: \\boxed{7}": 0.25}, "Answer1: \\boxed{7}": {"<|end|>": 1.0}}
+    follows = {"hmm\n": {"hmm\n": 0.75, ANSWER: 0.25}, ANSWER: {"<|end|>": 1.0}}
     save_chain(folder, {"hmm\n": 1.0}, follows)
+
+
+def save_agent(folder):
+    """The same, but a turn may end in a call of one of the guide's tools."""
+    calls = [world.call("price", item="tea"), world.call("pour", litres=1)]
+    follows = {"hmm\n": {"hmm\n": 0.6, ANSWER: 0.2} | dict.fromkeys(calls, 0.1)}
+    follows |= {ending: {"<|end|>": 1.0} for ending in (ANSWER, *calls)}
+    save_chain(folder, {"hmm\n": 1.0}, follows)
+    Path(folder, "chat_template.jinja").write_text(world.TEMPLATE)
+
+
+def runs(command, page):
+    return page in GUIDES and (command.runs_anywhere or page.name in ALL_RUN)
+
+
+def verify(*flags):
+    """On a server that has the name in the command, and answers at once."""
+    named = dict(flag.split("=", 1) for flag in flags if "=" in flag)
+    with FaultyServer(
+        lambda _: ANSWER, byte_tokenizer(words=[ANSWER]), models=[named.get("--sampler.model", "m")]
+    ) as server:
+        main(["verify", *flags, f"--sampler.urls={server.url}"])
 
 
 def run_command(command, *flags):
     if command == "serve":
         return with_command(lambda caller, _: caller.ask("What is 3 + 4?"), *flags, *EVALUATING)
+    if command == "verify":
+        return verify(*flags)
     try:
         main([command, *flags, *TOY_SIZE.get(command, [])])
     except SystemExit as stop:  # toys that were trained for one step may get any verdict
-        assert (command, stop.code) in [("compare", 3), ("compare", 4)], f"lit-reason {command} {' '.join(flags)}"
+        may_be_unshown = command == "compare" or any(flag.startswith("--task.environment") for flag in flags)
+        assert may_be_unshown and stop.code in (3, 4), f"lit-reason {command} {' '.join(flags)}"
 
 
 def run_python(code, scope):
@@ -74,7 +106,9 @@ def desk(tmp_path_factory):
             shutil.copytree("toy", name)
         Path("mine.csv").write_text("question,answer\n" + "".join(f"{row['question']},7\n" for row in ROWS))
         save_rows(Path("mine.jsonl"), ROWS)
-        save_rows(Path("replies.jsonl"), [row | {"response": "Answer1: \\boxed{7}"} for row in ROWS])
+        save_rows(Path("replies.jsonl"), [row | {"response": ANSWER} for row in ROWS])
+        save_rows(Path("logs.jsonl"), LOG)
+        shutil.copy("mine.csv", "orders.csv")
         for name in ("new.csv", "questions.csv"):
             Path(name).write_text("question\nWhat is 3 + 4?\n")
         mine = ["--policy.name=Qwen/Qwen3-1.7B", "--data.train=mine.csv", "--task=number"]
@@ -101,18 +135,23 @@ def at_the_desk(desk, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", GUIDES, ids=page_id)
 def test_the_examples_run(page, desk, at_the_desk):
-    scope = {"__name__": "example", "rows": ROWS}
+    scope = {"__name__": "example"}
+    if page.name == "agents.md":
+        save_agent("Qwen/Qwen3-1.7B")
     for example in examples(page):
         match example:
             case File(name, text):
-                Path(name).write_text(text)
+                with Path(name).open("a") as file:  # a page shows only a few rows of a file on the desk
+                    file.write(text.replace("randint(1, 9)", "randint(1, 1)"))  # a toy cannot read its task
             case Python(code):
                 run_python(code, scope)
-            case Command(argv, runs_anywhere=True):
+            case Command(argv) if runs(example, page):
                 outputs = [Path(flag.partition("=")[2]) for flag in argv if flag.startswith("--output=")]
                 for output in outputs:
                     if (desk / output).exists():  # the page makes its own
                         shutil.rmtree(output)
+                if argv[0] == "compress" and not outputs:  # a folder belongs to one run
+                    shutil.rmtree("runs/compress", ignore_errors=True)
                 run_command(*argv)
                 assert all(output.exists() for output in outputs)
 
@@ -134,6 +173,6 @@ def test_the_other_commands_have_valid_flags(at_the_desk, monkeypatch):
     monkeypatch.setattr(ArgumentParser, "parse_args", parse_and_stop)
     for page in PAGES:
         for example in examples(page):
-            if isinstance(example, Command) and not (example.runs_anywhere and page in GUIDES):
+            if isinstance(example, Command) and not runs(example, page):
                 with pytest.raises(Parsed):
                     main(example.argv)
