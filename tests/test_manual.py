@@ -29,7 +29,7 @@ ALL_RUN = ("agents.md", "deploying.md")  # toys can also run the commands of the
 HUB_MODEL = re.compile(r"\b(?:Qwen|HuggingFaceTB|hbx|deepseek-ai)/[\w.-]*\w")
 ROWS = [{"question": f"What is {n} - {n} + 7?", "answer": "7"} for n in range(100)]
 ANSWER = "Answer1: \\boxed{7}"
-LOG = [entries.pair(row["question"], "So it is 7.") for row in ROWS]
+LOG = [entries.pair(row["question"], "It has 7.") for row in ROWS]
 
 EVALUATING = ["--budget.eval_tokens=32", "--trainer.accelerator=cpu"]
 TRAINING = [*EVALUATING, "--budget.tokens=24", "--data.prompts_per_step=4", "--rollout.group_size=4"]
@@ -54,7 +54,7 @@ def save_toy(folder):
 def save_agent(folder):
     """The same, but a turn may end in a call of one of the guide's tools."""
     calls = [world.call("price", item="tea"), world.call("pour", litres=1)]
-    follows = {"hmm\n": {"hmm\n": 0.6, ANSWER: 0.2} | dict.fromkeys(calls, 0.1)}
+    follows = {"hmm\n": {"hmm\n": 0.46} | dict.fromkeys([ANSWER, *calls], 0.18)}
     follows |= {ending: {"<|end|>": 1.0} for ending in (ANSWER, *calls)}
     save_chain(folder, {"hmm\n": 1.0}, follows)
     Path(folder, "chat_template.jinja").write_text(world.TEMPLATE)
