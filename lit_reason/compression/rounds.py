@@ -38,7 +38,7 @@ def plan_rounds(fewest: Size, most: Size, margin: float, disagreeing: float) -> 
     """The shares add up to 1, so the errors of all rounds add up to no more than those of one test."""
     problems = min(max(fewest.problems, _FEWEST_PROBLEMS), most.problems)
     fewest = Size(problems, min(max(fewest.samples, _FEWEST_SAMPLES), most.samples))
-    needed = _replies_needed(fewest, most, margin, disagreeing)
+    needed = max(_replies_needed(fewest, most, margin, disagreeing), _FEWEST_REPLIES)
     shares = defaultdict[Size, float](float)
     for multiple, share in _ROUNDS.items():
         size = _grown(fewest, most, min(max(multiple * needed, _FEWEST_REPLIES), most.replies))
