@@ -15,6 +15,7 @@ from lit_reason.callbacks.checkpoints import Checkpointer
 from lit_reason.callbacks.objective import Objective
 from lit_reason.cli import arguments
 from lit_reason.cli.console import set_up_console
+from lit_reason.cli.help import TRUST_CODE
 from lit_reason.cli.parsing import OneLineErrors
 from lit_reason.config import PARTS, SETTINGS, Config
 from lit_reason.data.datamodule import ProblemDataModule, Source, default_task
@@ -75,7 +76,8 @@ class ReasoningCLI(LightningCLI):
             ReasoningModule,
             ProblemDataModule,
             parser_class=_Parser,
-            parser_kwargs={"prog": f"lit-reason {self.command}"},
+            # The parser never sees --trust_code, which is no setting.
+            parser_kwargs={"prog": f"lit-reason {self.command}", "epilog": f"--trust_code: {TRUST_CODE}"},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             args=arguments.prepare(argv[1:]) if flags is None else flags,
