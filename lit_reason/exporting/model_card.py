@@ -28,10 +28,11 @@ _NOTES = {
 
 def model_card(trained: Trained, fidelity: Fidelity, adapter: bool, dtype: str) -> str:
     header: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "pipeline_tag": "text-generation"}
-    header |= {} if Path(trained.source.base).is_dir() else {"base_model": trained.source.base}
+    is_local = Path(trained.source.base).is_dir()
+    header |= {} if is_local else {"base_model": trained.source.base}
     kind = "A LoRA adapter" if adapter else "A whole model"
     quantised = "Load its base in NF4." if adapter else "Its weights are the dequantised ones, with the adapter added."
-    serving = Serving(trained)
+    serving = Serving(trained, "BASE" if is_local else None)  # a relative path would not hold in this folder
     sections = [
         f"---\n{yaml.safe_dump(header | {'tags': ['lit-reason']})}---",
         f"# {serving.name}",
@@ -62,6 +63,8 @@ def _serving(serving: Serving, adapter: bool) -> list[str]:
     if not sections:
         return ["vLLM cannot serve this adapter as it was trained. Export the run again without `--adapter`."]
     parts = ["Run these in this folder. RUN stands for what was exported: a folder of `compress`, or a checkpoint."]
+    if serving.base and serving.vllm_adapter(Path()):
+        parts[0] += " BASE stands for the starting model's folder."
     for title, lines in sections.items():
         parts += [f"### {title}", *([_NOTES[title]] if title in _NOTES else []), _as_text("\n".join(lines), "sh")]
     wording = "It learned under this wording, so keep it. " if serving.is_worded else ""

@@ -32,6 +32,7 @@ class Serving:
     """Each method for a server takes the export's folder, and gives lines for a shell."""
 
     trained: Trained
+    base: str | None = None  # in place of the starting model's name
 
     @property
     def name(self) -> str:
@@ -75,7 +76,9 @@ class Serving:
             return []
         lora = "--enable-lora", "--max-lora-rank", rank, "--lora-modules", f"{self.name}={folder}"
         sampling = "--generation-config", folder  # or the starting model's would hold
-        return [_line("vllm", "serve", self.trained.source.base, *lora, *sampling, *self._vllm_flags(folder))]
+        return [
+            _line("vllm", "serve", self.base or self.trained.source.base, *lora, *sampling, *self._vllm_flags(folder))
+        ]
 
     def llama_cpp(self, folder: Path) -> list[str]:
         encoder, protocol = self.trained.encoder, self.trained.config["eval"]
@@ -95,7 +98,8 @@ class Serving:
         if not self._ollama_imports():
             return [_conversion(folder), _line(*creating)]
         # Ollama knows a tokenizer by its `Split` pattern. Only the new engine then falls back on GPT-2's.
-        splitting = str(self.trained.source.tokenizer.backend_tokenizer.pre_tokenizer)
+        tokenizer = self.trained.source.tokenizer
+        splitting = str(tokenizer.backend_tokenizer.pre_tokenizer) if tokenizer.is_fast else ""
         starting = [_OLLAMA_NEW_ENGINE] if "ByteLevel" in splitting and "Split" not in splitting else []
         return [*starting, _line(*creating, "--quantize", "q8_0")]
 
@@ -112,8 +116,8 @@ class Serving:
     def _exporting(self, run: Path, folder: Path) -> str:
         trained = self.trained
         flags = ["--adapter", f"--strength={trained.strength}", f"--output={folder}"]
-        if trained.settings.name != trained.config["policy"]["name"]:
-            flags.append(f"--base={trained.settings.name}")
+        if self.base or trained.settings.name != trained.config["policy"]["name"]:
+            flags.append(f"--base={self.base or trained.settings.name}")
         return _line("lit-reason", "export", run, *flags)
 
     def _vllm_flags(self, folder: Path) -> list[Any]:

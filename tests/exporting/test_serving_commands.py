@@ -60,4 +60,5 @@ def test_the_files_that_a_cards_commands_name_are_there(tmp_path, monkeypatch):
     export("compress", output=str(tmp_path / "out"))
     card = (tmp_path / "out/README.md").read_text()
     assert "\nollama create model-short --file Modelfile" in card and "\nlit-reason verify RUN --sampler.urls=" in card
+    assert "--output=ADAPTER --base=BASE\nvllm serve BASE --enable-lora" in card
     assert "PARAMETER temperature 0.6\n" in (tmp_path / "out/Modelfile").read_text()
