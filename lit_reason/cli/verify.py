@@ -7,7 +7,7 @@ from typing import Any
 from jsonargparse import ArgumentParser
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lit_reason.analysis.comparison import comparison_json, comparison_text
+from lit_reason.analysis.comparison import comparison_json
 from lit_reason.analysis.folders import holds_compress
 from lit_reason.cli.parsing import OneLineErrors
 from lit_reason.cli.trainer import ReasoningCLI
@@ -42,7 +42,6 @@ _FLAGS = {
     "--policy.name": "Where the model's tokenizer is, if the run has no model/ and the starting model has moved.",
 }
 _OF_THE_RUN = ("seed_everything", "margin", "policy", "task", "data", "prompt", "grader", "eval", "budget")
-_WORSE_LISTED = 10
 
 
 class _Parser(OneLineErrors, ArgumentParser):
@@ -68,7 +67,7 @@ def run(argv: list[str]) -> None:
     flags = [f"{flag}={given[_dest(flag)]}" for flag in _FLAGS if given[_dest(flag)] is not None]
     config = _VerifyCLI(folder, ["verify", *flags, f"--trust_code={given.trust_code}"]).settings
     result = verify(folder, config, config.data.protocol.samples if given.eval_samples else None)
-    print(comparison_json(result) if given.json else comparison_text(result, None, _WORSE_LISTED))
+    print(comparison_json(result) if given.json else result)
     if status := result.verdict.outcome.value:
         sys.exit(status)
 

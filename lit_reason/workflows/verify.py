@@ -85,6 +85,7 @@ def verify(run: Path, config: Config, samples: int | None = None) -> Comparison:
     folder.mark("verify", finished=True)
 
     result = compare_compressed(run, config.margin, config.data.slices or (), served=folder.path / "eval")
+    result.notes.append(f"The tuned side is the server's {llm.sampler.identity()}.")
     result.notes.extend([_own_note(own), _prompt_note(own.tuned, result.tuned)])
     return result
 
