@@ -16,12 +16,12 @@ def plainly(points: Sequence[Point]) -> list[Point]:
     base = next((each.evaluation.settings for each in points if each.name == "base"), None)
     if not base:
         return list(points)
-    names = [(each.free and _what_changes(each.evaluation.settings, base)) or each.name for each in points]
+    names = [(each.free and plain_name(each.evaluation.settings, base)) or each.name for each in points]
     fixed = {"base": START, "trained": TRAINED}
     return [replace(each, name=fixed.get(name, name)) for each, name in zip(points, names, strict=True)]
 
 
-def _what_changes(own: EvalSettings, base: EvalSettings) -> str:
+def plain_name(own: EvalSettings, base: EvalSettings) -> str:
     if own.force_answer and not base.force_answer:
         return f"made to answer after {counted(own.token_limit, 'token')}"
     if own.problems_per_prompt != base.problems_per_prompt:

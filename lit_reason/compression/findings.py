@@ -19,7 +19,7 @@ from lit_reason.analysis.comparison import (
 from lit_reason.analysis.cost import Prices
 from lit_reason.analysis.folders import both_models, judged_strength, rank_compressed, training_notes
 from lit_reason.analysis.frontier import Point, shared_points
-from lit_reason.analysis.names import START, TRAINED, plainly
+from lit_reason.analysis.names import START, TRAINED, plain_name, plainly
 from lit_reason.analysis.report_decision import write_decision
 from lit_reason.analysis.report_tiles import Bill, read_bill
 from lit_reason.analysis.runs import read_baselines
@@ -29,7 +29,7 @@ from lit_reason.analysis.verdict import MOST_LEFT_OUT
 from lit_reason.analysis.wording import Table
 from lit_reason.compression.rival import against_rival, untested_rival, why_no_rival
 from lit_reason.errors import UserError, require
-from lit_reason.storage.evaluation import Evaluation, evaluation_folders
+from lit_reason.storage.evaluation import Evaluation, evaluation_folders, read_settings
 from lit_reason.terminal import one_line, table
 
 
@@ -128,8 +128,9 @@ def read_findings(
         base, rival, trained = plainly(ranking.points)
         standing = against_rival(base, rival, trained, result.margin)
     # A missing alternative flatters training.
-    if begun := [each.name for each in evaluation_folders(folder / "free", ["baselines/*"]) if each.name not in free]:
-        standing += f" Too costly to measure (see --baselines.allowance): {', '.join(begun)}."
+    if begun := [each for each in evaluation_folders(folder / "free", ["baselines/*"]) if each.name not in free]:
+        names = (plain_name(read_settings(each), free["base"].settings) or each.name for each in begun)
+        standing += f" Too costly to measure (see --baselines.allowance): {'; '.join(names)}."
     second = compare(*both_models(folder / "test"), result.margin) if (folder / "test" / "base").is_dir() else None
     return Findings(folder, result, ranking.points, tried, standing, second, training, judged, bill)
 
