@@ -150,8 +150,14 @@ class BlockManager:
 
     def _register(self, hashes: list[bytes], block_table: list[int]) -> None:
         for each, block in zip(hashes, block_table, strict=False):
+            self._forget(block)  # a reply may have filled what was the last block of its prompt
             self._hash_to_block[each] = block
             self._block_to_hash[block] = each
+
+    def _forget(self, block: int) -> None:
+        stale = self._block_to_hash.pop(block, b"")
+        if self._hash_to_block.get(stale) == block:  # else a newer copy has taken the hash over
+            del self._hash_to_block[stale]
 
     def _take_free_block(self) -> int:
         self._most_in_use = max(self._most_in_use, self._blocks - self.available)
@@ -161,9 +167,7 @@ class BlockManager:
         else:
             block = next(iter(self.kept))
             del self.kept[block]
-        stale = self._block_to_hash.pop(block, b"")
-        if self._hash_to_block.get(stale) == block:  # else a newer copy has taken the hash over
-            del self._hash_to_block[stale]
+        self._forget(block)
         self.ref_counts[block] = 1
         return block
 

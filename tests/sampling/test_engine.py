@@ -136,6 +136,16 @@ def test_a_later_turn_gets_the_same_tokens_from_the_blocks_of_the_one_before(tin
         ]
 
 
+@pytest.mark.usefixtures("small_blocks")
+def test_an_episodes_prompt_is_not_read_from_a_block_that_another_has_taken_since(tiny_llama):
+    engine = engine_for(load_policy(tiny_llama, device=DEVICE), 4)
+    first = Request(np.arange(20, 27), (0,), 3, episode=0)  # its reply fills the prompt's second block
+    other = Request(np.arange(40, 49), (1,), 3, episode=1)  # it takes all but the first block
+    before, _, after = (next(engine.run([request], lambda _: None))[1][0] for request in (first, other, first))
+    assert after.tokens.tolist() == before.tokens.tolist()
+    assert after.logprobs == pytest.approx(before.logprobs, abs=1e-5)
+
+
 class Unplanned(PagedAttention):
     """The reference, with inputs of fixed shapes."""
 
