@@ -6,7 +6,7 @@ from typing import Any
 
 from lit_reason.errors import require
 from lit_reason.records import Problem
-from lit_reason.tasks.gists import MARK, Gist, gist_of, is_maths
+from lit_reason.tasks.gists import Gist, gist_of, is_maths, split_mark
 from lit_reason.tasks.judge import JudgeTask
 from lit_reason.tasks.task import Audit, Completion, Task
 
@@ -81,9 +81,10 @@ class AgreeTask(JudgeTask):
             return False
         if gist.key == reference.key:
             return True
-        if gist.kind != "short answer" or gist.text.startswith(MARK) != reference.text.startswith(MARK):
+        mark, answer = split_mark(gist.text)
+        wanted_mark, gold = split_mark(reference.text)
+        if gist.kind != "short answer" or mark != wanted_mark:
             return False
-        answer, gold = gist.text.removeprefix(MARK), reference.text.removeprefix(MARK)
         return is_maths(answer) and is_maths(gold) and self.grader.grade([answer], [replace(problem, gold=gold)])[0]
 
 

@@ -20,7 +20,8 @@ from lit_reason.tasks.tool_calls import tool_calls, with_json_calls
 
 Kind = Literal["tool call", "JSON", "short answer", "prose"]
 
-MARK = "Answer: "
+# By the word with which a prompt asks for a mark, what stands before and after an answer that has it.
+_MARKS = {"boxed": ("\\boxed{", "}"), "<answer>": ("<answer>", "</answer>"), "answer:": ("Answer: ", "")}
 _MOST_WORDS = 5
 _MOST_CHARACTERS = 200
 _CLOSING = 100  # the characters at the end of a reply in which "the answer is" concludes it
@@ -41,7 +42,6 @@ _TAGGED_CALL = re.compile(r"(?s)<tool_call>(.*?)</tool_call>")
 _OPENED_CALLS = re.compile(
     r'(?s)(?:\[TOOL_CALLS\]|<\|(?:tool_call|python_tag)\|>|\Afunctools|\A(?=\{[^{]*"parameters":))(.*)'
 )
-_ASKS_FOR_MARK = re.compile(r"(?i)boxed|<answer>|answer:")
 
 
 class Gist(NamedTuple):
@@ -67,9 +67,16 @@ def gist_of(reply: str, problem: Problem) -> Gist:
         return Gist("JSON", value)
     if not (answer := _short_answer(reply, problem)):
         return Gist("prose", reply)
-    # A program reads a mark that the prompt asks for, so the same answer without it does not agree.
-    needs_mark = marked_answer(reply) and _ASKS_FOR_MARK.search(problem.context + problem.question)
-    return Gist("short answer", MARK + answer if needs_mark else answer)
+    before, after = _asked_mark(reply, problem) or ("", "")
+    return Gist("short answer", before + answer + after)
+
+
+def split_mark(text: str) -> tuple[str, str]:
+    """The text of a short answer's gist, as the opening of its mark and the answer itself."""
+    for before, after in _MARKS.values():
+        if text.startswith(before) and text.endswith(after):
+            return before, text.removeprefix(before).removesuffix(after)
+    return "", text
 
 
 def calls_made(reply: str) -> list[dict[str, Any]]:
@@ -106,6 +113,13 @@ def _json_in(reply: str) -> str | None:
     return None
 
 
+def _asked_mark(reply: str, problem: Problem) -> tuple[str, str] | None:
+    """A program reads the mark that the prompt asks for, so the same answer with another or none does not agree."""
+    asked, said = (problem.context + problem.question).lower(), reply.lower()
+    marks = [mark for word, mark in _MARKS.items() if word in asked and word in said]
+    return marks[0] if marks and marked_answer(reply) else None
+
+
 def _short_answer(reply: str, problem: Problem) -> str | None:
     answer = reply
     if not _is_wanted_whole(reply, problem):
@@ -114,7 +128,8 @@ def _short_answer(reply: str, problem: Problem) -> str | None:
         number = final_number(reply, problem.question) if _is_a_sum(reply, problem) else None
         answer = number or marked_answer(reply) or stated_answer(reply, len(reply) - _CLOSING) or reply
     is_short = len(answer) <= _MOST_CHARACTERS and "\n" not in answer and len(_WORD.findall(answer)) <= _MOST_WORDS
-    return answer.strip(" *`\"'").rstrip(".!。").rstrip("*`\"'") if is_short else None
+    is_lead_in = answer != reply and answer.rstrip("*").endswith(":")  # the point is in what follows it
+    return answer.strip(" *`\"'").rstrip(".!。").rstrip("*`\"'") if is_short and not is_lead_in else None
 
 
 def _picked(reply: str, question: str) -> str:
@@ -125,7 +140,7 @@ def _picked(reply: str, question: str) -> str:
 def _is_wanted_whole(reply: str, problem: Problem) -> bool:
     """Taken from an essay or a program, a short answer would let the rest be dropped."""
     asked = " ".join([*(str(turn["content"]) for turn in problem.chat if turn["role"] == "system"), problem.question])
-    return bool(("```" in reply or _ASKS_MORE.search(asked)) and not _ASKS_FOR_MARK.search(asked))
+    return bool(("```" in reply or _ASKS_MORE.search(asked)) and not _asked_mark(reply, problem))
 
 
 def _is_a_sum(reply: str, problem: Problem) -> bool:
