@@ -11,6 +11,7 @@ from openai.types.responses import Response
 from lit_reason import audit
 from lit_reason.cli import main
 from lit_reason.data.clusters import clustered
+from lit_reason.data.datamodule import ProblemDataModule, default_task
 from lit_reason.data.logs import traffic
 from lit_reason.data.logs.problems import read_logged
 from lit_reason.data.sources import read_problems
@@ -116,6 +117,16 @@ def test_batches_that_reuse_an_id_are_never_mismatched(tmp_path):
     assert audit(save(tmp_path / "in_turn.jsonl", BATCH * 2)).total.requests == 2
     with pytest.raises(UserError, match="could belong to several"):
         read(save(tmp_path / "apart.jsonl", [asked, asked, answered, answered]))
+
+
+def test_a_batch_with_its_file_of_expired_requests_is_one_log(tmp_path):
+    expired = {"id": "batch_req_2", "custom_id": "b", "response": None, "error": {"code": "batch_expired"}}
+    parts = {"in": [BATCH[0], BATCH[0] | {"custom_id": "b"}], "out": BATCH[1:], "errors": [expired]}
+    files = [str(save(tmp_path / f"{name}.jsonl", rows)) for name, rows in parts.items()]
+    assert default_task({"train": files}, "compress") == "agree"
+    data = ProblemDataModule(train=files)
+    data.task = AgreeTask()
+    assert [problem.gold for problem in data.read_training()["in"]] == [GOLD]
 
 
 def test_failed_and_partial_entries_are_counted_and_skipped(tmp_path):

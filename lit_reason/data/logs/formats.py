@@ -80,7 +80,8 @@ def is_api_log(row: Row) -> bool:
         response = parsed(_first(row, _RESPONSES))
         has_response = isinstance(response, dict) and (_is_response(response) or "status_code" in response)
         is_export = _is_langfuse(row) or _is_litellm(row)
-        return has_response or _is_response(row) or is_export or _request_of(row) is not row
+        is_batch_error = "custom_id" in row and isinstance(row.get("error"), dict)
+        return has_response or _is_response(row) or is_export or is_batch_error or _request_of(row) is not row
     return False
 
 
