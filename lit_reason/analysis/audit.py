@@ -41,6 +41,7 @@ class Bill:
     others: RouteTally | None
     skips: Skips
     prices: TokenPrices | None
+    encoding: str | None = None  # as the user named it
     report: Path | None = None
 
     def tokens(self, tally: Tally) -> tuple[int, int, int]:
@@ -88,6 +89,7 @@ class Bill:
         ]
         listed = ", ".join("'" + name.replace("'", "''") + "'" for name in self.logs)
         words.append(f"--data.train={self.logs[0] if len(self.logs) == 1 else f'[{listed}]'}")
+        words += [f"--data.encoding={self.encoding}"] if self.encoding else []
         if len(self.listed) > 1:
             words += [f"--data.route_column={self.route_column}"] if self.route_column else []
             words.append(f"--data.route={route.name}")
@@ -226,7 +228,7 @@ def audit(
     total = Tally()
     for each in filter(None, [*spending.routes.values(), spending.others]):
         total += each.tally
-    bill = Bill(names, route_column, total, [], spending.others, spending.skips, prices)
+    bill = Bill(names, route_column, total, [], spending.others, spending.skips, prices, encoding)
     bill = replace(bill, routes=sorted(spending.routes.values(), key=lambda each: -sum(bill.amounts(each.tally))))
     return replace(bill, report=_write_page(bill, Path(output).expanduser())) if output else bill
 

@@ -113,3 +113,8 @@ def test_bad_input(log, tmp_path):
     ):
         with pytest.raises(UserError, match=message):
             audit(source, **options)
+
+
+def test_the_printed_command_reads_the_log_in_the_same_encoding(log):
+    assert "--data.encoding=cp1251" in audit(log, encoding="cp1251").command
+    assert "--data.encoding" not in audit(log).command
