@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from lit_reason import compress
 from lit_reason.errors import UserError
-from lit_reason.sampling.builtin import BuiltinSampler
+from lit_reason.workflows.compressing import judging
 from tests.guesser import save_problems
 from tests.runs.test_compress import SMALL, dawdler  # noqa: F401
 
@@ -56,13 +56,14 @@ def test_a_run_that_starts_anew_keeps_what_the_user_has_added(dawdler, tmp_path)
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--policy.lora_rank=0", "--trainer.precision=bf16-mixed"], ["--config=qlora"]])
 def test_a_server_holds_the_very_weights_that_were_judged(dawdler, tmp_path, monkeypatch, flags):  # noqa: F811
-    judged, serving = {}, BuiltinSampler.serving
+    judged, evaluate = {}, judging.evaluate
 
-    def keeping_the_last_weights(self, policy):
-        judged.update((name, weight.float().clone()) for name, weight in policy.merged_weights())
-        return serving(self, policy)
+    def keeping_the_weights(llm, suite, folder, **named):
+        if folder == tmp_path / "out/judging/trained":
+            judged.update((name, weight.float().clone()) for name, weight in llm.policy.merged_weights())
+        return evaluate(llm, suite, folder, **named)
 
-    monkeypatch.setattr(BuiltinSampler, "serving", keeping_the_last_weights)
+    monkeypatch.setattr(judging, "evaluate", keeping_the_weights)
     data = save_problems(tmp_path / "sums.jsonl", 100)
     result = compress(dawdler, data, output=tmp_path / "out", margin=0.3, flags=[*SMALL, *flags])
 
