@@ -146,8 +146,9 @@ def test_an_error_under_a_users_own_trainer(model, url):
 
 def _signalled(command, model, url):
     """SIGTERM arrives while the server holds the run's weights."""
-    sample = VllmSampler.sample
-    VllmSampler.sample = lambda *arguments: os.kill(os.getpid(), signal.SIGTERM) or sample(*arguments)
+    name = "sample" if command == "fit" else "stream"
+    ask = getattr(VllmSampler, name)
+    setattr(VllmSampler, name, lambda *arguments: os.kill(os.getpid(), signal.SIGTERM) or ask(*arguments))
     if command == "fit":
         train(model, "lora", sampler__urls=url, rollout__lag=1)
     lit_reason(command, *RECIPE, policy__name=model, data__predict="sevens.jsonl", sampler__urls=url)
