@@ -51,5 +51,6 @@ def test_it_ends_with_a_verdict_plots_and_the_exported_model(tmp_path, monkeypat
         return "".join(output.get("text", "") for output in cell.outputs)
 
     assert "Saving shown" in printed(verdict)
-    assert sum("image/png" in output.get("data", {}) for output in plots.outputs) >= 2
+    shown = sum("image/png" in output.get("data", {}) for output in plots.outputs)
+    assert shown == len(list(tmp_path.glob("run/report/*.png"))) > 0
     assert "Japan" in printed(trial)
