@@ -94,7 +94,7 @@ def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path
     assert verdict["free_alternative"]["standing"] == "cheaper"
     assert "The second set" in (out / "report/report.html").read_text()
     assert "no part in training" in (out / "model/README.md").read_text()
-    assert "Resuming after step 3" in progress and "The cost if every stage runs in full" in progress
+    assert "Resuming after step 3" in progress and "Evaluating brief" not in progress
     assert not questions(out / "judging/trained") & questions(out / "fit")
     # A choosing problem is sampled for the base and at steps 2 and 4, and a judging problem for the two models.
     assert max(map(sampled.count, sampled)) == 3
