@@ -192,6 +192,7 @@ def test_an_interrupted_run_resumes_and_leaves_no_process(tmp_path):
         *("fit", f"--policy.name={save_babbler(tmp_path / 'model', call('ask'))}", "--task=number"),
         *("--task.tools=mine.ask", "--data.train=rows.jsonl", "--data.val=null", "--data.prompts_per_step=2"),
         *("--budget.tokens=12", "--trainer.max_steps=3", "--checkpoint.every_steps=1", "--ckpt_path=last"),
+        "--task.concurrency=1",  # a process that another call is just starting can escape: see docs/agents.md
     ]
     paths = os.pathsep.join([str(Path(__file__).parents[2]), str(tmp_path)])
 
