@@ -230,3 +230,19 @@ def test_a_task_that_needs_golds_takes_no_response_for_one():
         read_problems(rows, question_column="request.messages")
     (problem,) = read_problems([rows[0] | {"answer": "3"}], question_column="request.messages").problems
     assert problem.gold == "3"
+
+
+@pytest.mark.parametrize(
+    ("settings", "unscored"),
+    [
+        ({"reasoning_effort": "low"}, 0.5),
+        ({"reasoning": {"effort": "minimal"}}, 0.5),
+        ({"thinking": {"type": "disabled"}}, 0.5),
+        ({"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}, 0.5),
+        ({"reasoning_effort": "high"}, 0),
+        ({"reasoning_effort": None}, 0),
+    ],
+)
+def test_no_saving_is_claimed_on_a_request_that_turns_thinking_down(tmp_path, settings, unscored):
+    rows = [pair("What is 1 + 1?", "2"), {"request": request("What is 2 + 2?", **settings), "response": response("4")}]
+    assert read_logged(save(tmp_path / "log.jsonl", rows), AgreeTask()).unscored == unscored

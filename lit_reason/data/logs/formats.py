@@ -27,6 +27,9 @@ _REQUESTS = ("request", "req", "request_body", "requestBody", "body", "kwargs")
 _RESPONSES = ("response", "resp", "response_body", "responseBody", "completion", "output")
 _ASKING = ("messages", "conversations", "input", "prompt", "question")
 _CONVERSATIONS = ("conversation_id", "session_id", "sessionId", "thread_id", "trace_id", "traceId")
+_SWITCHES = ("reasoning_effort", "effort", "enable_thinking", "thinking", "think", "type")
+_HOLDING_SWITCHES = ("reasoning", "thinking", "chat_template_kwargs", "extra_body")
+_LESS_THINKING = ("false", "disabled", "none", "minimal", "low")
 _GOLDS = frozenset().union(*names.ANSWER[:5])
 _CHAT_CALLS = ("completion", "responses", "messages")  # LiteLLM logs embeddings, images and the like too
 
@@ -47,6 +50,7 @@ class Exchange(NamedTuple):
     is_billed: bool = True  # False for an earlier turn of a row whose counts are for its last
     chat_hash: int = 0  # of a chat's turns up to this reply
     is_earlier: bool = False  # a turn before a chat's last, which another row may hold too
+    thinks_less: bool = False  # the request turned thinking down or off
 
 
 def exchanges_in(row: Row) -> list[Exchange]:
@@ -147,7 +151,17 @@ def _exchange(row: Row, request: dict[str, Any], response: Any, usage: Usage | N
         str(echoed.get("id") or ""),
         str(request.get("previous_response_id") or echoed.get("previous_response_id") or ""),
         not (is_stored or kept),
+        thinks_less=_thinks_less(request),
     )
+
+
+def _thinks_less(settings: Any) -> bool:
+    """Each API has its own switch, and some hold it in an object of its own."""
+    if not isinstance(settings, dict):
+        return False
+    values = (settings[name] for name in _SWITCHES if settings.get(name) is not None)
+    is_set = any(str(value).lower() in _LESS_THINKING for value in values)
+    return is_set or any(_thinks_less(parsed(settings[name])) for name in _HOLDING_SWITCHES if name in settings)
 
 
 def _as_messages(asked: Any) -> list[Any]:
@@ -229,7 +243,8 @@ def _langfuse(row: Row) -> Exchange:
     limit = str(_first(settings, ("max_completion_tokens", "max_output_tokens", "max_tokens")))
     is_cut = bool(usage and limit.isdecimal() and usage.completion >= int(limit) * max(len(exchange.replies), 1))
     replies = [reply._replace(is_cut=True) for reply in exchange.replies] if is_cut else exchange.replies
-    return exchange._replace(replies=replies, row=row, conversation=_conversation(row, {}))
+    thinks_less = exchange.thinks_less or _thinks_less(settings)
+    return exchange._replace(replies=replies, row=row, conversation=_conversation(row, {}), thinks_less=thinks_less)
 
 
 def _langfuse_usage(details: dict[str, Any]) -> Usage | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lit_reason.data.logs.files import Skips, read_exchanges
 from lit_reason.data.logs.opening import open_log
-from lit_reason.data.logs.requests import NO_REQUEST, NO_RESPONSE
+from lit_reason.data.logs.requests import NO_REQUEST, NO_RESPONSE, THINKS_LESS
 from lit_reason.data.logs.traffic import MOST_REQUESTS, Request, Traffic
 from lit_reason.data.sources import ProblemSet
 from lit_reason.errors import UserError, require
@@ -22,6 +22,7 @@ _COMMON = 0.2  # the share of a route's references from which one constant reply
 _CURES = {
     _PROSE: "name a judge with --task.url, or choose a route with tool calls, JSON or short answers",
     _CUT: "log whole replies, or raise --budget.eval_tokens if the model has just been asked for them",
+    THINKS_LESS: "a saving on full thinking would not lower that bill, so choose requests that leave thinking on",
     NO_REQUEST: "log the requests too. For a batch, give its input and output files as a list, or their folder",
 }
 

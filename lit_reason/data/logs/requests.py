@@ -15,6 +15,7 @@ from lit_reason.tasks.gists import Gist, gist_of
 NO_REQUEST = "have no request"
 NO_RESPONSE = "have no response"
 INCOMPLETE = "lack turns that the provider kept"
+THINKS_LESS = "turn thinking down or off"
 
 _TURN_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
 _BLANKED = ("redacted-by-litellm", "(litellm_truncated skipped")
@@ -24,6 +25,8 @@ def problem_of(exchange: Exchange, earlier: Sequence[Message] = ()) -> Problem:
     """`earlier` are the turns of the response that it continues."""
     if not exchange.is_complete:
         raise Unusable(INCOMPLETE)
+    if exchange.thinks_less:  # asked again, it would think in full, and a saving on that is none for the user
+        raise Unusable(THINKS_LESS)
     own = [turn for turn in exchange.messages if turn.get("type") != "reasoning"]
     if not all(map(role_of, own)) or any(reply.used_hosted_tool for reply in exchange.replies):
         raise Unusable("use a tool that the provider runs")
