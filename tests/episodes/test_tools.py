@@ -4,6 +4,7 @@ import subprocess
 import threading
 from collections import Counter
 
+import httpx
 import psutil
 import pytest
 
@@ -90,6 +91,16 @@ def test_a_call_that_hangs_is_ended_with_its_process_and_the_episode_goes_on(tmp
     assert results(group) == ["{'error': 'no result within 1 seconds'}", "42"]
     assert group.correct.all() and group.rollouts[0].episode.counts["tool_outages"] == 1
     assert not psutil.pid_exists(int((tmp_path / "id").read_text()))
+
+
+@pytest.mark.parametrize(("status", "outages"), [(429, 1), (503, 1), (404, 0)])
+def test_a_service_that_is_overloaded_or_failing_is_an_outage(status, outages):
+    def fetch() -> str:
+        """Fetch a page."""
+        return httpx.Response(status, request=httpx.Request("GET", "http://localhost")).raise_for_status().text
+
+    [group] = play(saying(call("fetch"), "42"), make_task("number", tools=[fetch]))
+    assert group.rollouts[0].episode.counts["tool_outages"] == outages
 
 
 def test_a_process_that_a_tool_keeps_lives_until_the_whole_command_ends():

@@ -157,7 +157,10 @@ def _call_tools(request: EpisodeRequest, worker: Worker, message: Message) -> St
 
 
 def _is_outage(error: BaseException) -> bool:
-    """By name, as each client of HTTP or of a database has its own classes."""
+    """By status or by name, as each client of HTTP or of a database has its own classes."""
+    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
+    if isinstance(status, int) and (status == 429 or status >= 500):
+        return True
     return any(_OUTAGE.search(kind.__name__) for kind in type(error).__mro__)
 
 
