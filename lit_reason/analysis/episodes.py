@@ -46,7 +46,7 @@ def judge_episodes(
     """A saving is shown only if whole episodes are shown to cost less, with tools that worked for both sides."""
     if not has_episodes(pairs):
         return verdict
-    costs = _costs(pairs.tuned, prices), _costs(pairs.base, prices)
+    costs = costs_of(pairs.tuned, prices), costs_of(pairs.base, prices)
     bootstrap = pairs.bootstrap()
     cost = bootstrap.ratio(*costs)
     if verdict.outcome is not Outcome.WORSE and bootstrap.stricter(look.worse).ratio(*costs).low > 1:
@@ -71,7 +71,7 @@ def judge_episodes(
 
 def why_costlier(pairs: Pairs, prices: TokenPrices) -> str | None:
     """For choosing what to judge. None if episodes measure cheaper, or there are none."""
-    if not has_episodes(pairs) or _costs(pairs.tuned, prices).sum() < _costs(pairs.base, prices).sum():
+    if not has_episodes(pairs) or costs_of(pairs.tuned, prices).sum() < costs_of(pairs.base, prices).sum():
         return None
     return "its episodes cost more with their prompt tokens"
 
@@ -94,7 +94,7 @@ def episode_figures(pairs: Pairs, prices: TokenPrices) -> dict[str, Any]:
     figures: dict[str, Any] = {"input_price": prices[0], "output_price": prices[1]}
     for name in _COUNTS:
         figures[name] = _both(pairs, base.mean(name), tuned.mean(name))
-    costs = [1000 * _costs(side, prices) for side in (base, tuned)]
+    costs = [1000 * costs_of(side, prices) for side in (base, tuned)]
     figures["cost_of_1000"] = _both(pairs, *costs)
     figures["cost_of_1000_solved"] = _cost_of_1000_solved(pairs, prices)
     return figures
@@ -118,8 +118,8 @@ def episode_rows(figures: dict[str, Any]) -> Table:
     return rows
 
 
-def _costs(scores: Scores, prices: TokenPrices) -> np.ndarray:
-    """Each problem's mean cost of an episode."""
+def costs_of(scores: Scores, prices: TokenPrices) -> np.ndarray:
+    """Each problem's mean cost of a reply, or of an episode."""
     return (prices[0] * scores.mean("prompt_tokens") + prices[1] * scores.tokens) / 1e6
 
 
@@ -127,7 +127,7 @@ def _cost_of_1000_solved(pairs: Pairs, prices: TokenPrices) -> dict[str, Estimat
     """On the problems that were scored on both sides."""
     unscored = np.isnan(pairs.accuracy_change)
     return {
-        name: side.bootstrap().ratio(1000 * _costs(side, prices), np.where(unscored, np.nan, side.accuracy))
+        name: side.bootstrap().ratio(1000 * costs_of(side, prices), np.where(unscored, np.nan, side.accuracy))
         for name, side in (("base", pairs.base), ("tuned", pairs.tuned))
     }
 

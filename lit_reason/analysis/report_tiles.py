@@ -9,6 +9,7 @@ import numpy as np
 
 from lit_reason.analysis.comparison import Comparison
 from lit_reason.analysis.cost import Prices
+from lit_reason.analysis.episodes import costs_of
 from lit_reason.analysis.intervals import Estimate
 from lit_reason.analysis.scores import known_mean
 from lit_reason.analysis.verdict import Outcome
@@ -49,9 +50,7 @@ def tiles(result: Comparison, bill: Bill) -> list[Tile]:
     prices = bill.prices
     hour, output, prompt, requests = prices.or_examples()
     pairs = result.pairs
-    before, after = (
-        (prompt * side.mean("prompt_tokens") + output * side.tokens) / 1e6 for side in (pairs.base, pairs.tuned)
-    )
+    before, after = (costs_of(side, (prompt, output)) for side in (pairs.base, pairs.tuned))
     monthly = requests * (1 - result.verdict.unscored_traffic) * before.mean()
     ratio = pairs.bootstrap().ratio(after, before)
     saved = Estimate(monthly * (1 - ratio.value), monthly * (1 - ratio.high), monthly * (1 - ratio.low))

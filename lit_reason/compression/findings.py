@@ -17,6 +17,7 @@ from lit_reason.analysis.comparison import (
     verdict_text,
 )
 from lit_reason.analysis.cost import Prices
+from lit_reason.analysis.episodes import token_prices
 from lit_reason.analysis.folders import both_models, judged_strength, rank_compressed, training_notes
 from lit_reason.analysis.frontier import Point, shared_points
 from lit_reason.analysis.names import START, TRAINED, plain_name, plainly
@@ -115,8 +116,7 @@ def read_findings(
 ) -> Findings:
     """Without `training`, those notes are taken from the stored verdict. `prices` win over the run's."""
     bill = read_bill(folder, prices or Prices())
-    _, output_price, input_price, _ = bill.prices.or_examples()
-    ranking = rank_compressed(folder, margin, columns, (input_price, output_price))
+    ranking = rank_compressed(folder, margin, columns, token_prices(bill.prices))
     result = ranking.comparison
     training = training_notes(folder, result) if training is None else training
     result.notes.extend(training)

@@ -18,10 +18,8 @@ def stored_episode(rollout: Rollout, limit: int) -> dict[str, Any]:
     return {"limit": limit, "tokens": rollout.tokens.tolist(), **ending, **episode}
 
 
-def replayed_episode(stored: dict[str, Any] | None, limit: int) -> Rollout | None:
+def replayed_episode(stored: dict[str, Any], limit: int) -> Rollout | None:
     """None if it could have gone otherwise under this limit. An episode cannot be cut, as its score would change."""
-    if not stored:
-        return None
     turns = tuple(
         Turn(**turn | {"given": np.array(turn["given"], np.int32), "results": tuple(turn["results"])})
         for turn in stored["turns"]
