@@ -98,6 +98,7 @@ _ARMS = (
     Arm("bcr_lag", "bcr", (*_BCR.flags, "--rollout.lag=1", "--sampler=studying.detached.DetachedSampler")),
     _RECOMMENDED,
     replace(_RECOMMENDED, name="recommended_half", share=0.5),
+    replace(_RECOMMENDED, name="recommended_lag", fixed=(_TWELVE, "--rollout.lag=1")),
     *(replace(_RECOMMENDED, name=f"recommended_{name}", fixed=(_TWELVE, flag)) for name, flag in _ABLATIONS.items()),
 )
 ARMS = {arm.name: arm for arm in _ARMS}
