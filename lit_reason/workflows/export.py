@@ -64,6 +64,7 @@ def export(
         output and (not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))),
         f"{folder} already exists, and is never overwritten: choose another --output",
     )
+    require(folder != Path.cwd(), "an export takes the place of its folder, and you are in it: choose another --output")
 
     import transformers
 

@@ -206,6 +206,9 @@ def test_nothing_is_overwritten_or_left_half_written(lora_run, tmp_path, capsys,
     monkeypatch.setattr(exporter, "write_settings", full_disk)
     assert "No space left" in refusal(capsys, lora_run, output=tmp_path / "model")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"mine.txt": "mine"}
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    assert "you are in it" in refusal(capsys, lora_run, output=".")
 
 
 def test_help_imports_no_torch():
