@@ -68,7 +68,7 @@ def premises(result: Comparison, prices: Prices) -> str:
     """Which figures the money rests on."""
     hour, output, prompt, requests = prices.or_examples()
     unscored = result.verdict.unscored_traffic
-    which = f", less the {unscored:.0%} that could not be scored" if unscored else " like those tested"
+    which = f", less the {unscored:.0%} that were not scored" if unscored else " like those tested"
     return (
         f"The money is for {requests:,.0f} requests a month{which}, at {_money(output)} for a million tokens written, "
         f"{_money(prompt)} for a million read, and {_money(hour)} for an hour of the machine."

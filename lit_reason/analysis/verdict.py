@@ -95,7 +95,7 @@ def judge(
 
 
 def _traffic_note(share: float) -> list[str]:
-    return [f"It does not speak for {share:.1%} of the log's requests, which could not be scored."] if share else []
+    return [f"It does not speak for {share:.1%} of the log's requests, which were not scored."] if share else []
 
 
 def _unless_hidden(verdict: Verdict, doubts: list[str], margin: float, measure: str) -> Verdict:

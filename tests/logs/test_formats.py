@@ -210,7 +210,9 @@ def test_a_route_is_chosen_by_the_name_that_audit_gives_it(tmp_path):
     rows += [pair("3?", "No", (1, 1, 0), system="Sort it.") | {"tags": {"team": "b"}, "api_key": "sk-1"}]
     path = save(tmp_path / "log.jsonl", rows)
     assert [problem.question for problem in read(path, route=audit(path).start.route.name).problems] == ["1?", "2?"]
-    (problem,) = read(path, route="b", route_column="tags.team").problems
+    found = read(path, route="b", route_column="tags.team")
+    (problem,) = found.problems
+    assert found.unscored == pytest.approx(2 / 3)
     assert problem.row == {"route": "b", "kind": "short answer", "reply": "rare"}
     with pytest.raises(UserError, match=r"no route 'c' \(its largest are a, b\)"):
         read(path, route="c", route_column="tags.team")

@@ -76,7 +76,8 @@ def read_logged(
         raise UserError(f"{log.name} has no request that can be scored (it has {str(skips) or 'no entry'}): {cure}")
     unscored = 1 - scored / (scored + traffic.unscored.counts.total())
     notes = _notes(traffic, unscored) + (["to score prose, name a judge with --task.url"] if prose else [])
-    return LoggedSet(log.name, _with_slices(references), notes=notes, is_log=True, unscored=unscored, prose=prose)
+    left_out = 1 - (1 - unscored) * traffic.chosen_share
+    return LoggedSet(log.name, _with_slices(references), notes=notes, is_log=True, unscored=left_out, prose=prose)
 
 
 def _require_route(name: str, traffic: Traffic) -> None:

@@ -40,12 +40,18 @@ class Traffic:
     unscored: Skips = field(default_factory=Skips)  # requests that cannot be asked again
     routes: Counter[str] = field(default_factory=Counter)
     requests: dict[int, Request] = field(default_factory=dict)  # by rank, which is a hash
+    _exchanges: int = 0
     _cutoff: int = _ALL
     _histories: OrderedDict[str, list[Message]] = field(default_factory=OrderedDict)  # by the id of a response
 
     @property
     def is_sample(self) -> bool:
         return self._cutoff < _ALL
+
+    @property
+    def chosen_share(self) -> float:
+        """The share of the requests that are on the chosen route."""
+        return 1.0 if self.route is None else self.routes[self.route] / self._exchanges
 
     def add(self, place: Place, exchange: Exchange) -> None:
         route = None
@@ -72,6 +78,7 @@ class Traffic:
         """None if another has been chosen."""
         route = route_of(exchange, self.route_column).name
         is_chosen = route == self.route
+        self._exchanges += 1
         if is_chosen or route in self.routes or len(self.routes) < MOST_REQUESTS:
             self.routes[route] += 1
         return route if is_chosen or self.route is None else None
