@@ -64,6 +64,10 @@ class Loss:
         """
         return self
 
+    def needs_old(self, on_policy: bool) -> bool:
+        """Whether it reads `old`, which costs a forward pass in every update but a step's first."""
+        return True
+
     def token_weights(self, lengths: np.ndarray, budget: int) -> np.ndarray:
         """[R] the weight of one token of each rollout, given the lengths of a whole update on all ranks.
 

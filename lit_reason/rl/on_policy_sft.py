@@ -33,6 +33,9 @@ class CrossEntropy(Loss):
         loss._chosen = advantages != 0
         return loss
 
+    def needs_old(self, on_policy: bool) -> bool:
+        return on_policy
+
     def token_weights(self, lengths: np.ndarray, budget: int) -> np.ndarray:
         weights = np.zeros(len(lengths))
         weights[self._chosen] = super().token_weights(lengths[self._chosen], budget)

@@ -109,8 +109,10 @@ class Learner:
             measured += [sample for sample in samples if not (sample.teaches or pulled)]
             parts, batches = self._micro_batches([sample for sample in samples if sample.teaches or pulled])
             if parts:
-                none = [None] * len(parts)  # the first update is on-policy, and needs no old log-probs
-                old = [new for new, _ in self.policy.scorer.in_turn(batches, self.temperature)] if updates else none
+                none = [None] * len(parts)
+                # In the first update, the old log-probs are the new ones.
+                has_old = updates and loss.needs_old(any(sample.on_policy for sample in samples))
+                old = [new for new, _ in self.policy.scorer.in_turn(batches, self.temperature)] if has_old else none
                 reference = self.policy.reference_logprobs(batches, self.temperature) if self.loss.kl else none
                 updates.append(list(map(_Pass, [loss] * len(parts), parts, batches, old, reference)))
         parts, batches = self._micro_batches(measured)

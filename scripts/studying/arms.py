@@ -96,6 +96,7 @@ _ARMS = (
     Arm("combined", "combined", (*_BCR.flags, _DEEPCOMPRESS.flags[-1])),
     Arm("bcr_guarded", "bcr", (*_THREES, "--budget.tokens=auto", "--budget.tighten=true")),
     Arm("bcr_lag", "bcr", (*_BCR.flags, "--rollout.lag=1", "--sampler=studying.detached.DetachedSampler")),
+    Arm("prune", "prune", ("--optim.prompts_per_update=8", "--trainer.max_steps=1")),  # the recipe's own, unchanged
     _RECOMMENDED,
     replace(_RECOMMENDED, name="recommended_half", share=0.5),
     replace(_RECOMMENDED, name="recommended_lag", fixed=(_TWELVE, "--rollout.lag=1")),

@@ -1,0 +1,65 @@
+"""Which sentences of a right reply are waste: those that add nothing, and those after the answer."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from lit_reason.records import Problem
+
+_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+_WORD = re.compile(r"[\u2e80-\U0003ffff]|[^\W\d\u2e80-\U0003ffff]+")  # Chinese and Japanese have no spaces
+_RESULT = re.compile(r"= ?\d")
+_FILLER_PROBLEMS = 2
+
+
+def filler_words(replies: Iterable[tuple[Problem, str]]) -> set[str]:
+    """The words that the model brings to several problems, and that therefore say nothing of any one."""
+    brought = defaultdict[str, set[str]](set)
+    for problem, reply in replies:
+        brought[_asked(problem)] |= _words(reply)
+    counts = Counter(word for asked, words in brought.items() for word in words - _words(asked))
+    return {word for word, problems in counts.items() if problems >= _FILLER_PROBLEMS}
+
+
+def selections(sentences: Sequence[str], problem: Problem, filler: set[str]) -> list[list[int]]:
+    """The sentences to keep, the fewest first. The second choice is for a task that reads only a closing answer."""
+    if not sentences:
+        return []
+    answer = _numbers(problem.gold)[-1:]
+    stating = [number for number, each in enumerate(sentences) if answer and _numbers(each)[-1:] == answer]
+    closing = max(stating, default=len(sentences) - 1)
+    # A number that the question holds may be only restated.
+    is_given = set(answer) <= set(_numbers(_asked(problem)))
+    first = next((number for number in stating if not is_given or _RESULT.search(sentences[number])), closing)
+    working = [*_adding(sentences[: first + 1], _asked(problem), filler), first]
+    return [working] if first == closing else [working, [*working, closing]]
+
+
+def _adding(sentences: Sequence[str], asked: str, filler: set[str]) -> list[int]:
+    """Those before the last whose terms are not all in the question and one earlier sentence."""
+    terms = [_terms(each) - filler for each in sentences]
+    last_use = {term: number for number, own in enumerate(terms) for term in own}
+    given = _words(asked) | set(_numbers(asked))
+    kept: list[int] = []
+    for number, own in enumerate(terms[:-1]):
+        new = {term for term in own - given if not term.isalpha() or last_use[term] > number}
+        if new and not any(new <= terms[earlier] for earlier in kept):
+            kept.append(number)
+    return kept
+
+
+def _terms(sentence: str) -> set[str]:
+    """A calculation may give a number that the question happens to hold, so its sign is a term too."""
+    return _words(sentence) | set(_numbers(sentence)) | ({"="} if _RESULT.search(sentence) else set())
+
+
+def _words(text: str) -> set[str]:
+    return set(_WORD.findall(text.lower()))
+
+
+def _numbers(text: str) -> list[str]:
+    return [number.replace(",", "").removesuffix(".0") for number in _NUMBER.findall(text)]
+
+
+def _asked(problem: Problem) -> str:
+    return f"{problem.context}\n{problem.question}"
