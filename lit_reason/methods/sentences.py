@@ -7,7 +7,8 @@ from typing import Self
 
 from lit_reason.grading.thinking import ThinkingMarks
 
-_FIXED = re.compile(r"(?s) *</?think> *|```.*?(?:```|\Z)")  # a model's own longer marks stand as spaces and a tag
+# A model's own longer marks of thinking stand as spaces and a tag.
+_FIXED = re.compile(r"(?s) *</?think> *|```.*?(?:```|\Z)|### Problem \d+")
 _ITEM = r"(?:(?:Step )?\d+[.:)] +)?"  # its number would be wrong once another item has gone
 _END = r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)[.!?](?=\s+[^\sa-z])|[。！？]|(?=\n)|\Z"
 _SENTENCE = re.compile(rf"(?s){_ITEM}(\S.*?(?:{_END})\s*)")
@@ -15,7 +16,7 @@ _SENTENCE = re.compile(rf"(?s){_ITEM}(\S.*?(?:{_END})\s*)")
 
 @dataclass(frozen=True)
 class Sentences:
-    """The marks of thinking and blocks of code belong to no sentence, and always stay."""
+    """The marks of thinking, blocks of code and the problem's header belong to no sentence, and always stay."""
 
     reply: str
     spans: tuple[tuple[int, int], ...]

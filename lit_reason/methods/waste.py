@@ -8,7 +8,7 @@ from lit_reason.records import Problem
 
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _WORD = re.compile(r"[\u2e80-\U0003ffff]|[^\W\d\u2e80-\U0003ffff]+")  # Chinese and Japanese have no spaces
-_RESULT = re.compile(r"= ?\d")
+_RESULT = re.compile(r"=(?= ?\d)")
 _FILLER_PROBLEMS = 2
 
 
@@ -28,18 +28,17 @@ def selections(sentences: Sequence[str], problem: Problem, filler: set[str]) -> 
     answer = _numbers(problem.gold)[-1:]
     stating = [number for number, each in enumerate(sentences) if answer and _numbers(each)[-1:] == answer]
     closing = max(stating, default=len(sentences) - 1)
-    # A number that the question holds may be only restated.
-    is_given = set(answer) <= set(_numbers(_asked(problem)))
-    first = next((number for number in stating if not is_given or _RESULT.search(sentences[number])), closing)
-    working = [*_adding(sentences[: first + 1], _asked(problem), filler), first]
+    given = _terms(_asked(problem))
+    # A number that the question holds may be only restated, unless the sentence works it out.
+    first = next((number for number in stating if {*answer, *_steps(sentences[number])} - given), closing)
+    working = [*_adding(sentences[: first + 1], given, filler), first]
     return [working] if first == closing else [working, [*working, closing]]
 
 
-def _adding(sentences: Sequence[str], asked: str, filler: set[str]) -> list[int]:
+def _adding(sentences: Sequence[str], given: set[str], filler: set[str]) -> list[int]:
     """Those before the last whose terms are not all in the question and one earlier sentence."""
     terms = [_terms(each) - filler for each in sentences]
     last_use = {term: number for number, own in enumerate(terms) for term in own}
-    given = _words(asked) | set(_numbers(asked))
     kept: list[int] = []
     for number, own in enumerate(terms[:-1]):
         new = {term for term in own - given if not term.isalpha() or last_use[term] > number}
@@ -49,8 +48,13 @@ def _adding(sentences: Sequence[str], asked: str, filler: set[str]) -> list[int]
 
 
 def _terms(sentence: str) -> set[str]:
-    """A calculation may give a number that the question happens to hold, so its sign is a term too."""
-    return _words(sentence) | set(_numbers(sentence)) | ({"="} if _RESULT.search(sentence) else set())
+    return {*_words(sentence), *_numbers(sentence), *_steps(sentence), *_RESULT.findall(sentence)}
+
+
+def _steps(sentence: str) -> list[str]:
+    """Each three numbers in a row. A calculation may be new though none of its numbers is."""
+    numbers = _numbers(sentence)
+    return [" ".join(numbers[start : start + 3]) for start in range(len(numbers) - 2)]
 
 
 def _words(text: str) -> set[str]:

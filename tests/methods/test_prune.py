@@ -24,6 +24,7 @@ MARKS = ThinkingMarks.of(None)
         ("<think>\nA. B.\n</think>\n\nC.", ["A. ", "B.", "C."]),
         ("<|channel|>analysis<|message|>A.<|end|><|start|>assistant<|channel|>final<|message|>B.", ["A.", "B."]),
         ("Use:\n```python\nx = 1\ny = 2\n```\nDone.", ["Use:", "Done."]),
+        ("### Problem 1\nA. B.", ["A. ", "B."]),
         ("先加。再减。", ["先加。", "再减。"]),
         ("", []),
     ],
@@ -56,6 +57,7 @@ def test_filler_is_what_the_model_brings_to_several_problems():
         ("7", ["6 + 4 = 10.", "10 - 3 = 7.", "Is it 8?", r"\boxed{7}"], [[0, 1], [0, 1, 3]]),
         ("7", ["Try 11.", "Try 12.", "Try 11.", "It is 7."], [[0, 1, 3]]),  # a failed try is work too
         ("3", ["Ann sells 3.", "So 6 - 3 = 3.", "So 3."], [[1], [1, 2]]),  # the question holds the answer by chance
+        ("7", ["Has 6, buys 4, sells 3.", "So 6 - 3 = 3.", "So 3 + 4 = 7."], [[1, 2]]),  # a step with no new number
         ("1000", ["It is 1,000.", "Thanks."], [[0]]),
         ("yes", ["So yes?", "Glass breaks.", "Nice day.", "Glass, so yes."], [[0, 1, 3]]),
         ("7", [], []),
