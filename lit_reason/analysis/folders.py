@@ -1,6 +1,7 @@
 """From the folders that a user names to one verdict."""
 
 import json
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -147,9 +148,11 @@ def _present_round(state: dict[str, Any]) -> tuple[Look, tuple[int, int] | None]
     if not (rounds := state.get("rounds")):
         return ONLY_LOOK, None
     present = rounds[state["round"]]
-    if not (0 < present["shown"] <= 1 and 0 < present["worse"] <= 1):
+    size, whole = ((each["problems"], each["samples"]) for each in (present, rounds[-1]))
+    if not (0 < present["shown"] <= 1 and 0 < present["worse"] <= 1 and 0 < math.prod(size) <= math.prod(whole)):
         raise ValueError("a round's shares are no shares")
-    return Look(present["shown"], present["worse"], present is rounds[-1]), (present["problems"], present["samples"])
+    progress = math.prod(size) / math.prod(whole) if len(rounds) > 1 else None
+    return Look(present["shown"], present["worse"], progress), size
 
 
 def _on_validation(

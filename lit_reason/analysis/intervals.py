@@ -41,7 +41,13 @@ def room_needed(variance: float, prompts: int) -> float:
 
 
 def p_value_of_loss(changes: np.ndarray, blocks: np.ndarray, margin: float) -> float:
-    """One-sided, against a mean change of at least -margin. Resampling could not reach such far tails.
+    """One-sided, against a mean change of at least -margin. Resampling could not reach such far tails."""
+    deviate = deviate_of_loss(changes, blocks, margin)
+    return math.erfc(deviate / math.sqrt(2)) / 2 if deviate > 0 and len(np.unique(blocks)) >= MIN_PROMPTS else 1.0
+
+
+def deviate_of_loss(changes: np.ndarray, blocks: np.ndarray, margin: float) -> float:
+    """By how many standard errors the mean change lies below -margin, on the normal scale.
 
     It is a t test on whole blocks, with the prior of `Bootstrap.share_change`.
     """
@@ -50,14 +56,12 @@ def p_value_of_loss(changes: np.ndarray, blocks: np.ndarray, margin: float) -> f
     usual_size = (sizes**2).sum() / len(changes)  # a few large blocks are worth fewer than their number
     freedom = len(changes) / usual_size
     mean = totals.sum() / (len(changes) + usual_size)
-    if len(sizes) < MIN_PROMPTS or mean >= -margin:
-        return 1.0
     reach = np.abs(totals / sizes).max() or 1.0
     squares = ((totals - mean * sizes) ** 2).sum() + usual_size**2 * (reach**2 + mean**2)
     t_squared = ((mean + margin) * (len(changes) + usual_size)) ** 2 / (squares * (freedom + 1) / freedom)
     # Wallace's (1959) normal deviate for Student's t, which spares importing SciPy.
     deviate = (8 * freedom + 1) / (8 * freedom + 3) * math.sqrt(freedom * math.log1p(t_squared / freedom))
-    return math.erfc(deviate / math.sqrt(2)) / 2
+    return math.copysign(deviate, -margin - mean)
 
 
 def _without_nan(interval: Callable[..., Estimate]) -> Callable[..., Estimate]:

@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from statistics import NormalDist
 from typing import Literal
 
 import numpy as np
 
-from lit_reason.analysis.intervals import MIN_PROMPTS, TAIL, Estimate, p_value_of_loss
+from lit_reason.analysis.intervals import MIN_PROMPTS, Estimate, deviate_of_loss, p_value_of_loss
 from lit_reason.analysis.pairing import Pairs
 from lit_reason.analysis.scores import by_problem, levels
 from lit_reason.analysis.text_slices import count_numbers, predicted_ranks, questions_by_term
@@ -23,11 +24,9 @@ FALSE_ALARMS = 0.05  # the most that any slice at all is called harmed, when non
 # The same for "likely harmed", if every slice lost just the margin. Where none lost anything, it is far rarer.
 _LIKELY_ALARMS = 0.2
 _SUSPECT_ALARMS = 0.5  # for choices that a later test will judge
-# Judging stops early only if each slice rules out this loss beyond the margin, over the root of its share of the
-# problems: 10 points for a quarter. A slice of any size takes about as many problems in all to do that.
-_LARGE_LOSS = 0.05
-_FEWEST_TO_RULE_OUT = 20  # problems. A smaller slice only has to measure less than half of that loss
-_HINT = 0.05  # a p-value, with no correction, at which judging goes on
+# The same for a test in rounds. Its last round withholds a little more, to make up for what the others let through.
+_ALARMS_IN_ROUNDS = 0.3
+_SURE = NormalDist().inv_cdf(0.95)  # that the whole test would pass a slice, for a round to end judging
 Kind = Literal["set", "column", "measured", "word", "predicted"]
 # Each kind's part of the false alarms, so that lengths and words do not drown the user's own sets and columns.
 _WEIGHTS: dict[Kind, float] = {"set": 0.3, "column": 0.5, "measured": 0.12, "word": 0.08, "predicted": 0.3}
@@ -53,6 +52,7 @@ class Slice:
     p_value: float  # against a loss of at most the margin
     adjusted: float = 1.0  # the p-value, allowing for all the slices that were tested
     harmed: bool = False
+    weight: float = 1.0  # its share of the false alarms
 
     @cached_property
     def pairs(self) -> Pairs:
@@ -81,17 +81,17 @@ class Slice:
     def is_suspect(self) -> bool:
         return self.adjusted <= _SUSPECT_ALARMS or self._has_collapsed
 
-    def may_hide_a_loss(self, errors: float) -> bool:
-        """One that more replies might well show. A round with a smaller share of the `errors` heeds a fainter hint."""
-        if self.is_suspect or self.p_value < _HINT / errors:
-            return True
-        changes = self.pairs.accuracy_change
-        large = min(self.margin + _LARGE_LOSS / math.sqrt(len(self.members) / len(self.whole)), 1)
-        if len(changes) < _FEWEST_TO_RULE_OUT:
-            return bool(changes.mean() <= -large / 2)
-        if self.kind in ("set", "column") and changes.mean() < -self.margin:  # the user's own get no benefit of doubt
-            return True
-        return p_value_of_loss(-changes, self.pairs.blocks(), -large) > TAIL * errors
+    def may_hide_a_loss(self, progress: float | None) -> bool:
+        """Whether the whole test might well find it likely harmed, given this share of the replies.
+
+        This is stochastic curtailment. If the whole test's deviate were just at its limit, then whatever the true
+        change, this one would be normal with the mean `limit * sqrt(progress)` and the variance `1 - progress`.
+        """
+        if progress is None or len(self.members) == len(self.whole):  # another test set is whole from the start
+            return False
+        limit = NormalDist().inv_cdf(1 - _ALARMS_IN_ROUNDS * self.weight)
+        deviate = deviate_of_loss(self.pairs.accuracy_change, self.pairs.blocks(), self.margin)
+        return deviate > limit * math.sqrt(progress) - _SURE * math.sqrt(1 - progress)
 
     @property
     def _has_collapsed(self) -> bool:
@@ -119,11 +119,16 @@ class Slice:
 
 
 def find_slices(
-    pairs: Pairs, margin: float, named: Collection[str] = (), others: Sequence[Pairs] = (), errors: float = 1.0
+    pairs: Pairs,
+    margin: float,
+    named: Collection[str] = (),
+    others: Sequence[Pairs] = (),
+    errors: float = 1.0,
+    progress: float | None = None,
 ) -> list[Slice]:
     """The harmed ones come first. `named` are columns, and `others` are test sets that are not among `pairs`.
 
-    `errors` is the share of the false alarms that this test may take.
+    `errors` is the share of the false alarms that this test may take. `progress` is as in `Look`.
     """
     stored_names = {*pairs.base.evaluation.checks.slices, *pairs.tuned.evaluation.checks.slices}
     held = {name for own in _columns(pairs) for name in own}
@@ -149,7 +154,7 @@ def find_slices(
     found = [*distinct.values(), *_by_base(pairs, margin)]
     for other in map(_scored, others):
         found += _slices(other, margin, "set", _sets(other))
-    return _worth_showing(_with_holm(found, errors * FALSE_ALARMS))
+    return _worth_showing(_with_holm(found, errors * FALSE_ALARMS), progress)
 
 
 def has_other_samples(pairs: Pairs) -> bool:
@@ -174,21 +179,23 @@ def _with_holm(found: list[Slice], level: float) -> list[Slice]:
     """Holm's correction, with weights. A slice that is too small to test takes no part of the false alarms."""
     tested = [each for each in found if len(each.members) >= MIN_PROMPTS]
     counts = Counter(each.kind for each in tested)
-    weights = {kind: _WEIGHTS[kind] / count for kind, count in counts.items()}
-    remaining = sum(_WEIGHTS[kind] for kind in counts)
+    total = sum(_WEIGHTS[kind] for kind in counts) or 1
+    weights = {each.kind: _WEIGHTS[each.kind] / total / (counts[each.kind] or len(found)) for each in found}
+    remaining = 1.0
     highest = 0.0
     corrected = {}
     for each in sorted(tested, key=lambda each: each.p_value / weights[each.kind]):
         highest = min(max(highest, each.p_value * remaining / weights[each.kind]), 1.0)
         corrected[id(each)] = replace(each, adjusted=highest, harmed=highest <= level)
         remaining -= weights[each.kind]
-    return [corrected.get(id(each), each) for each in found]
+    return [replace(corrected.get(id(each), each), weight=weights[each.kind]) for each in found]
 
 
-def _worth_showing(found: list[Slice]) -> list[Slice]:
-    """The worst of many words always looks bad, so a word is shown only if it is likely harmed, and then only one."""
-    words = [each for each in found if each.kind == "word" and each.adjusted <= _LIKELY_ALARMS]
-    shown = [each for each in found if each.kind != "word"] + sorted(words, key=lambda each: each.p_value)[:1]
+def _worth_showing(found: list[Slice], progress: float | None) -> list[Slice]:
+    """The worst of many words always looks bad, so a word is shown only if it withholds a saving, and then only one."""
+    words = sorted((each for each in found if each.kind == "word"), key=lambda each: each.p_value)
+    telling = (each for each in words if each.adjusted <= _LIKELY_ALARMS or each.may_hide_a_loss(progress))
+    shown = [*(each for each in found if each.kind != "word"), *islice(telling, 1)]
     harmed = sorted((each for each in shown if each.harmed), key=telling_first)
     return [*harmed, *(each for each in shown if not each.harmed)]
 

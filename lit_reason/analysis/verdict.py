@@ -53,7 +53,7 @@ class Look:
 
     shown: float = 1.0  # its share of the chance of a false "shown"
     worse: float = 1.0  # and of a false "worse"
-    is_last: bool = True
+    progress: float | None = None  # the share of the whole test's replies that it has, if there are several looks
 
 
 ONLY_LOOK = Look()
@@ -77,14 +77,14 @@ def judge(
     test_sets = {name: part[part.faults() == ""] for each in others for name, part in each.by_set().items()}
     idle = [name for name, part in test_sets.items() if _says_nothing(part)]
     telling = [part for name, part in test_sets.items() if name not in idle]
-    slices = find_slices(kept, margin, columns, telling, look.worse)
+    slices = find_slices(kept, margin, columns, telling, look.worse, look.progress)
     verdict = replace(verdict, coverage=coverage, slices=slices, not_checked=list(_not_checked(pairs, idle)))
 
     verdict = _unless_hidden(verdict, doubts, margin, measure)
     if verdict.outcome is Outcome.SHOWN and any(each.is_unevenly_scored for each in (kept, *test_sets.values())):
         worst = find_slices(kept.worst_case(), margin, columns, [each.worst_case() for each in test_sets.values()])
         verdict = _unless_unscored(verdict, worst)
-    if verdict.outcome is Outcome.SHOWN and not look.is_last:
+    if verdict.outcome is Outcome.SHOWN:
         verdict = _unless_too_early(verdict, look)
     reasons = [*verdict.reasons, *doubts]
     if left_out:
@@ -125,12 +125,11 @@ def _likeliest_harmed(slices: list[Slice]) -> Slice | None:
 
 
 def _unless_too_early(verdict: Verdict, look: Look) -> Verdict:
-    """A pooled gain is clear long before a loss in a part is. The other test sets are whole, and will not grow."""
-    growing = (each for each in verdict.slices if len(each.members) < len(each.whole))
-    if not (open_slice := next((each for each in growing if each.may_hide_a_loss(look.shown)), None)):
+    """A pooled gain is clear long before a loss in a part is."""
+    if not (open_slice := next((each for each in verdict.slices if each.may_hide_a_loss(look.progress)), None)):
         return verdict
     finding = f"the replies so far may hide a loss on {open_slice.name}"
-    return overruled(verdict, finding, "To settle it, judge more replies.")
+    return overruled(verdict, finding, "To settle it, judge on more problems.")
 
 
 def _unless_unscored(verdict: Verdict, worst_case: list[Slice]) -> Verdict:

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from lit_reason.analysis.pairing import Pairs
 from lit_reason.compression.sizes import Size, problems_needed
 
-# Each round's replies, as a multiple of those that the margin needs, and its share of a false "shown". The first
-# can show a gain in accuracy, and the last is the whole test set.
-_ROUNDS = {1 / 3: 0.05, 1: 0.45, 1.6: 0.2, 2.5: 0.15, math.inf: 0.15}
+# Each round's share of the whole test's replies, and of a false "shown". No round has fewer replies than the margin
+# needs, so that is the first. Many slices can seldom be cleared with less than half of the test.
+_ROUNDS = {0: 0.1, 0.4: 0.1, 0.5: 0.1, 0.65: 0.1, 1: 0.6}
 _EARLY_WORSE = 0.1  # each earlier round's share of a false "worse": a loss that is worth stopping for is large
 # With less, a round could say nothing of the slices. Difficulty is sorted by one sample and measured by another.
 _FEWEST_PROBLEMS = 400
 _FEWEST_SAMPLES = 2
 _FEWEST_REPLIES = 800
-_MOST_OF_THE_WHOLE = 2 / 3  # a larger round would save too little to be worth its share
+_MOST_OF_THE_WHOLE = 0.75  # a larger round would save too little to be worth its share
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ def plan_rounds(fewest: Size, most: Size, margin: float, disagreeing: float) -> 
     fewest = Size(problems, min(max(fewest.samples, _FEWEST_SAMPLES), most.samples))
     needed = max(_replies_needed(fewest, most, margin, disagreeing), _FEWEST_REPLIES)
     shares = defaultdict[Size, float](float)
-    for multiple, share in _ROUNDS.items():
-        size = _grown(fewest, most, min(max(multiple * needed, _FEWEST_REPLIES), most.replies))
+    for part, share in _ROUNDS.items():
+        size = _grown(fewest, most, min(max(part * most.replies, needed), most.replies))
         shares[size if size.replies <= _MOST_OF_THE_WHOLE * most.replies else most] += share
     last_worse = 1 - _EARLY_WORSE * (len(shares) - 1)
     return [

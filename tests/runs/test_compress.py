@@ -117,7 +117,7 @@ def test_an_interrupted_run_goes_on_to_a_verdict_and_an_export(dawdler, tmp_path
 
 @pytest.mark.slow
 def test_judging_in_rounds_stops_early_and_goes_on_after_an_interruption(dawdler, tmp_path, sampled, monkeypatch):
-    """No reply is ever wrong. In rounds 1 and 2, n problems then rule out losses of about 6 / n and 3.9 / n."""
+    """No reply is ever wrong. In an early round, n problems then rule out a loss of about 5.5 / n."""
     monkeypatch.setattr("gc.collect", lambda: 0)  # it would take a third of the time
     monkeypatch.setattr(rounds, "_FEWEST_PROBLEMS", 30)
     monkeypatch.setattr(rounds, "_FEWEST_REPLIES", 60)
@@ -133,7 +133,7 @@ def test_judging_in_rounds_stops_early_and_goes_on_after_an_interruption(dawdler
             yield from itertools.islice(stream(*asked), 10)
             raise UserError("the power is cut")
 
-        in_second_round = folder.name == "trained" and len(suite.sets["problems"]) > 30
+        in_second_round = folder.name == "trained" and len(suite.sets["problems"]) > 60
         return evaluate(llm, suite, folder, stream=first_ten if in_second_round else stream)
 
     with monkeypatch.context() as patched, pytest.raises(UserError, match="power"):
@@ -151,7 +151,7 @@ def test_judging_in_rounds_stops_early_and_goes_on_after_an_interruption(dawdler
 
     assert run(cut).verdict == "shown"
     verdict = json.loads((whole / "verdict.json").read_text())
-    assert 30 < verdict["split"]["judging"] == verdict["problems"] < 100  # of 229
+    assert 60 < verdict["split"]["judging"] == verdict["problems"] < 100  # of 229
     # Both models took each of a problem's two seeds once, and one of those replies was forced to an answer.
     assert Counter(times_sampled.values()) == {2: 2 * verdict["problems"], 1: verdict["problems"]}
     for name in ("base", "trained", "forced_1"):

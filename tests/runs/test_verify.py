@@ -65,12 +65,12 @@ def test_a_server_that_saves_nothing_does_not_pass(run, capsys):
 
 
 def test_the_rule_is_that_of_the_round_that_ended_judging(run, capsys):
-    """These replies pass as a single test, above, but not with a thousandth of its errors."""
+    """As a single test, 24 right replies rule out a loss of 13 points. With a thousandth of its errors they do not."""
     state = json.loads(Path("run/compress.json").read_text())
     rounds = [{"problems": size, "samples": 2, "shown": share, "worse": 0.5} for size, share in ((24, 1e-3), (48, 0.9))]
     Path("run/compress.json").write_text(json.dumps(state | {"rounds": rounds, "round": 0}))
     with serving(RIGHT) as server:
-        assert verified(capsys, run, server)[0] == 4
+        assert verified(capsys, run, server, "--margin=0.2")[0] == 4
         Path("run/compress.json").write_text(json.dumps(state | {"rounds": rounds, "round": 1}))
         assert "has not finished judging" in verified(capsys, run, server)[1]
     assert len(server.requests) == 48
