@@ -194,10 +194,11 @@ WORLDS = {
     "a quarter loses 3, the rest gains 2": (World(0.02, "quarter", -0.03), 100),
     "a quarter loses 4, the rest gains 2": (World(0.02, "quarter", -0.04), 200),
     "a quarter loses 5, the rest gains 2": (World(0.02, "quarter", -0.05), 1000),
-    f"the same, on {SMALL}": (World(0.02, "quarter", -0.05, SMALL), 200),
+    f"that quarter again, on {SMALL}": (World(0.02, "quarter", -0.05, SMALL), 200),
     "a tenth loses 8, the rest gains 2": (World(0.02, "tenth", -0.08), 1000),
     "a word's fiftieth loses 20, the rest gains 1": (World(0.01, RARE_WORD, -0.2), 200),
     "the hard fifth loses 10, the rest gains 2": (World(0.02, "hard", -0.1), 100),
+    "the hard fifth loses 12, the rest gains 1": (World(0.01, "hard", -0.12), 200),
 }
 
 
