@@ -31,7 +31,7 @@ LAYERS = [
     {"tasks"},
     {"grading", "storage", "kernels", "client", "sandbox"},
     {"settings", "ranks"},
-    {"records", "errors", "seeds", "terminal", "progress", "__init__"},
+    {"records", "errors", "exiting", "seeds", "terminal", "progress", "__init__"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 

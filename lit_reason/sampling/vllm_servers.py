@@ -3,9 +3,7 @@
 import logging
 import os
 import shutil
-import signal
 import socket
-import threading
 import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +12,7 @@ from typing import Any, TypeVar
 
 from lit_reason.client.replicas import Replicas
 from lit_reason.errors import UserError, require
+from lit_reason.exiting import ExitOnSignals
 from lit_reason.model.policy import Policy
 from lit_reason.model.saving import naming_write_errors
 from lit_reason.ranks import Ranks
@@ -82,6 +81,7 @@ class Borrowed(Servers):
         self.folder = folder
         self._adapters: set[str] = set()
         self._replaced = False
+        self._signals = ExitOnSignals()  # so that the server is put back
 
     def connect(self) -> None:
         self.each(Control.check_release)
@@ -90,7 +90,7 @@ class Borrowed(Servers):
     def expect(self, version: Version) -> None:
         self._adapters |= {version.name} if version.adapter else set()
         self._replaced |= not version.adapter
-        _swap_handlers(signal.SIG_DFL, _stop)
+        self._signals.start()
 
     def close(self) -> None:
         adapters, self._adapters = self._adapters, set()
@@ -101,19 +101,7 @@ class Borrowed(Servers):
         except RuntimeError:  # no thread starts while Python exits
             log.warning("vLLM was still in use when Python ended, and may hold this run's weights: restart it.")
         finally:
-            _swap_handlers(_stop, signal.SIG_DFL)
-
-
-def _stop(number: int, _: object) -> None:
-    raise SystemExit(128 + number)
-
-
-def _swap_handlers(old: Any, new: Any) -> None:
-    """Left to themselves, these signals would end the process before it has put the server back."""
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) == old:
-                signal.signal(number, new)
+            self._signals.stop()
 
 
 class Owned(Servers):
