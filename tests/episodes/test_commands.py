@@ -9,7 +9,6 @@ import sys
 import threading
 from pathlib import Path
 
-import psutil
 import pytest
 from lightning.pytorch import Trainer
 
@@ -21,7 +20,7 @@ from lit_reason.storage.settings_file import SETTINGS_FILE
 from lit_reason.storage.trust import Trust
 from tests.episodes import world
 from tests.episodes.world import TOOLS, call, save_babbler
-from tests.processes import wait_until
+from tests.processes import wait_until, working_in
 from tests.tiny import lit_reason, read_metrics
 from tests.vllm_server import at, servers
 
@@ -192,7 +191,6 @@ def test_an_interrupted_run_resumes_and_leaves_no_process(tmp_path):
         *("fit", f"--policy.name={save_babbler(tmp_path / 'model', call('ask'))}", "--task=number"),
         *("--task.tools=mine.ask", "--data.train=rows.jsonl", "--data.val=null", "--data.prompts_per_step=2"),
         *("--budget.tokens=12", "--trainer.max_steps=3", "--checkpoint.every_steps=1", "--ckpt_path=last"),
-        "--task.concurrency=1",  # a process that another call is just starting can escape: see docs/agents.md
     ]
     paths = os.pathsep.join([str(Path(__file__).parents[2]), str(tmp_path)])
 
@@ -204,8 +202,7 @@ def test_an_interrupted_run_resumes_and_leaves_no_process(tmp_path):
         wait_until(lambda: (tmp_path / "ids").exists() or run.poll() is not None)
         run.send_signal(signal.SIGTERM)
     assert run.returncode == 128 + signal.SIGTERM
-    ids = list(map(int, (tmp_path / "ids").read_text().split()))
-    assert ids and not [each for each in psutil.process_iter() if each.pid in ids and each.status() != "zombie"]
+    assert (tmp_path / "ids").exists() and not working_in(tmp_path)
 
     (tmp_path / "hang").unlink()
     with pytest.MonkeyPatch.context() as patch:

@@ -2,14 +2,10 @@
 
 import copy
 import functools
-import inspect
 import logging
-import random
 import re
-import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +17,7 @@ from lit_reason.rl.micro_batches import shared_prefix_length
 from lit_reason.sampling.sampler import Request, TextRollout
 from lit_reason.seeds import derive_seed
 from lit_reason.step.episodes.dialogue import Dialogue, result_of
+from lit_reason.step.episodes.generators import Generators, draw_from, seeded_generators
 from lit_reason.step.episodes.workers import Work, Worker
 from lit_reason.step.replies import ReplyReader, length_of, prompt_length
 from lit_reason.tasks import Completion, Task
@@ -33,8 +30,6 @@ log = logging.getLogger(__name__)
 Steps = Generator[Request | Work, Any, Any]
 
 _OUTAGE = re.compile("Timeout|Connect|Network|URLError|RateLimit|Unavailable")
-_SEEDING = threading.Lock()
-_SECONDS_FOR_SEEDING = 1.0
 _warned: set[tuple[str, type]] = set()
 
 
@@ -63,7 +58,10 @@ def play(request: EpisodeRequest, seed: int, worker: Worker, reader: ReplyReader
     """Returns the rollout, and the environment's reward if it gives one."""
     observation = ""
     if worker.factory:
-        observation = yield from _required(functools.partial(_reset, request, worker), "reset")
+        # A whole group gets the same task, and so do both sides of a comparison. Later luck is each episode's own.
+        reset = functools.partial(_reset, request, worker, seeded_generators(request.prompt.seed))
+        observation = yield from _required(reset, "reset")
+        worker.generators = seeded_generators(seed)
         observation = "" if observation is None else _as_text(observation)
     dialogue = Dialogue(request.chat_of([request.problem.observing(observation)]), reader)
     turns: list[Turn] = []
@@ -96,33 +94,14 @@ def play(request: EpisodeRequest, seed: int, worker: Worker, reader: ReplyReader
     return _joined(rollouts, Episode(tuple(turns), observation)), reward
 
 
-def _reset(request: EpisodeRequest, worker: Worker) -> Any:
+def _reset(request: EpisodeRequest, worker: Worker, generators: Generators) -> Any:
     if worker.environment is None and worker.factory:
         worker.environment = worker.factory()
     row = copy.deepcopy(dict(request.problem.row))
     if None not in request.tool_use.factories:
         row.pop("environment", None)
-    reset = worker.environment.reset
-    if inspect.iscoroutinefunction(reset):
-        return reset(**row)
-    with _seeded(request.prompt.seed):
-        return reset(**row)
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """An environment that draws its task then gives the same to a whole group, and to both sides of a comparison.
-
-    Python's and NumPy's generators are global, so resets take turns. One that is slow does not hold up the others.
-    """
-    has_turn = _SEEDING.acquire(timeout=_SECONDS_FOR_SEEDING)
-    try:
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        yield
-    finally:
-        if has_turn:
-            _SEEDING.release()
+    draw_from(generators)
+    return worker.environment.reset(**row)
 
 
 def _required(work: Work, method: str) -> Steps:

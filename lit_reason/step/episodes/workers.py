@@ -4,26 +4,38 @@ import asyncio
 import atexit
 import ctypes
 import inspect
+import os
 import threading
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
-import psutil
-
+from lit_reason.exiting import ExitOnSignals
+from lit_reason.step.episodes.generators import Generators, draw_from
+from lit_reason.step.episodes.processes import Call, Processes, children_of, end, end_all, marked
 from lit_reason.tasks.scoring import event_loop
 from lit_reason.tasks.tool_use import Factory
 
 Work = Callable[[], Any]  # plain or async
 
-_SECONDS_TO_END = 1.0
+_SECONDS_TO_UNWIND = 1.0
 
 
 class _Interrupt(BaseException):
     """Tools often catch every Exception."""
+
+
+@dataclass(frozen=True)
+class _Job:
+    work: Work
+    call: Call
+    generators: Generators | None
+    future: Future[Any] = field(default_factory=Future)
 
 
 class _Thread(threading.Thread):
@@ -31,40 +43,53 @@ class _Thread(threading.Thread):
 
     def __init__(self) -> None:
         super().__init__(name="lit-reason-tool", daemon=True)
-        self.jobs: SimpleQueue[tuple[Work, Future[Any]] | None] = SimpleQueue()
-        self.earlier_processes: set[psutil.Process] = set()  # that it had started before its latest job
+        self.jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self.earlier_children: Processes = set()  # that it had started before its latest job
+        self._last_children: Processes = set()
         self._busy = False
+        self._is_stopping = False
         self._awaited: Future[Any] = Future()
         self.start()
 
-    def run(self) -> None:
-        with suppress(_Interrupt):
-            while job := self.jobs.get():
-                self._do(*job)
+    @property
+    def children(self) -> Processes:
+        return children_of(self) | self._last_children
 
-    def _do(self, work: Work, future: Future[Any]) -> None:
-        self.earlier_processes = _processes_of(self)
-        self._busy = True
+    def run(self) -> None:
         try:
-            result = work()
+            with suppress(_Interrupt):
+                while job := self.jobs.get():
+                    self._do(job)
+        finally:
+            self._last_children = children_of(self)
+
+    def _do(self, job: _Job) -> None:
+        self.earlier_children = children_of(self)
+        job.call.enter()
+        draw_from(job.generators)
+        self._busy = True
+        if self._is_stopping:  # too early for it to be interrupted
+            return
+        try:
+            result = job.work()
             if inspect.isawaitable(result):
                 self._awaited = asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, None), event_loop())
                 result = self._awaited.result()
         except (Exception, SystemExit) as error:
             self._busy = False
-            future.set_exception(error)
+            job.future.set_exception(error)
         else:
             self._busy = False
-            future.set_result(result)
+            job.future.set_result(result)
 
-    def stop(self) -> set[psutil.Process]:
-        """Gives the processes that it has started, which nothing can tell from others once it has ended."""
-        processes = _processes_of(self)
+    def stop(self) -> None:
+        if self._is_stopping:  # its id may be another's by now
+            return
+        self._is_stopping = True
         if self._busy:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(_Interrupt))
         self._awaited.cancel()
         self.jobs.put(None)
-        return processes
 
 
 class Worker:
@@ -73,32 +98,49 @@ class Worker:
     def __init__(self, factory: Factory | None) -> None:
         self.factory = factory
         self.environment: Any = None
-        self.has_hung = False  # so its environment is in no known state
-        self._thread = _Thread()
-        self._processes: set[psutil.Process] = set()  # of its earlier threads
+        self.generators: Generators | None = None  # for its next jobs
+        self.family = uuid.uuid4().hex  # how the marks of its processes begin
+        self.threads = [_Thread()]  # all but the last were given up
+        self.interrupted: list[Call] = []
+        self._job: _Job | None = None
+
+    @property
+    def has_hung(self) -> bool:
+        """So its environment is in no known state."""
+        return len(self.threads) > 1
 
     def submit(self, work: Work) -> Future[Any]:
-        self._thread.jobs.put((work, future := Future[Any]()))
-        return future
+        self._job = _Job(work, Call(self.family), self.generators)
+        self.threads[-1].jobs.put(self._job)
+        return self._job.future
 
     def give_up(self) -> None:
         """End a job that hangs, with the processes that it started. Later jobs get a new thread."""
-        self.has_hung = True
-        self._processes |= self._thread.earlier_processes
-        _end(self._thread.stop() - self._processes)
-        self._thread = _Thread()
+        assert self._job
+        thread = self.threads[-1]
+        processes = marked(self._job.call.mark) | (thread.children - thread.earlier_children)
+        self.stop()
+        end(processes)
+        self.threads.append(_Thread())
 
-    def stop(self) -> tuple[threading.Thread, set[psutil.Process]]:
-        self.environment = None
-        return self._thread, self._processes | self._thread.stop()
+    def stop(self) -> None:
+        job, self._job = self._job, None
+        if job and not job.future.done():
+            self.interrupted.append(job.call)
+        self.threads[-1].stop()
 
 
 _idle: dict[Factory | None, list[Worker]] = {}
 _workers: set[Worker] = set()
 _keepers = 0  # the open blocks of `keeping_tools`
+_signals = ExitOnSignals()
+# A fork has none of their threads, and must not end their processes.
+os.register_at_fork(after_in_child=_idle.clear)
+os.register_at_fork(after_in_child=_workers.clear)
 
 
 def take_worker(factory: Factory | None) -> Worker:
+    _signals.start()
     worker = idle.pop() if (idle := _idle.get(factory)) else Worker(factory)
     _workers.add(worker)
     return worker
@@ -111,12 +153,32 @@ def release_worker(worker: Worker) -> None:
         _idle.setdefault(worker.factory, []).append(worker)
 
 
-def end_workers(workers: list[Worker]) -> None:
-    stopped = [worker.stop() for worker in workers if worker in _workers]
+def end_workers(given: list[Worker]) -> None:
+    """A call has a moment to clean up, for which it may start a process. After that it can start none."""
+    if not (workers := _workers.intersection(given)):
+        return
+
+    def look() -> Processes:
+        children = (thread.children for worker in workers for thread in worker.threads)
+        return marked(*(worker.family for worker in workers)).union(*children)
+
+    processes = look()
+    for worker in workers:
+        worker.stop()
+        worker.environment = None
+    end(processes)
+    _wait_for(workers)
+    for call in (call for worker in workers for call in worker.interrupted):
+        call.forbid_starts()
+    end_all(look)
+    _wait_for(workers)  # one may have waited for a process that the first look missed
     _workers.difference_update(workers)
-    _end({process for _, processes in stopped for process in processes})
-    for thread, _ in stopped:
-        thread.join(_SECONDS_TO_END / len(stopped))
+
+
+def _wait_for(workers: set[Worker]) -> None:
+    deadline = time.monotonic() + _SECONDS_TO_UNWIND
+    for worker in workers:
+        worker.threads[-1].join(max(deadline - time.monotonic(), 0))
 
 
 @contextmanager
@@ -134,39 +196,9 @@ def keeping_tools() -> Iterator[None]:
 @atexit.register
 def close_tools() -> None:
     """At the end of a run. Environments are made anew if another follows."""
-    if _keepers or not _workers:
-        return
-    _idle.clear()
-    end_workers(list(_workers))
-    if not event_loop.cache_info().currsize:  # nothing was async
-        return
-    loop_thread = asyncio.run_coroutine_threadsafe(_own_thread(), event_loop())
-    with suppress(TimeoutError):  # an async tool may have blocked the loop
-        _end(_processes_of(loop_thread.result(_SECONDS_TO_END)))
-
-
-async def _own_thread() -> threading.Thread:
-    return threading.current_thread()
-
-
-def _processes_of(thread: threading.Thread) -> set[psutil.Process]:
-    """Those that it has started itself. Only Linux tells."""
-    found = set()
-    with suppress(OSError):
-        for number in Path(f"/proc/self/task/{thread.native_id}/children").read_text().split():
-            with suppress(psutil.Error):
-                found.add(psutil.Process(int(number)))
-    return found
-
-
-def _end(processes: set[psutil.Process]) -> None:
-    """With their descendants. Each may clean up first, as a client of Docker must."""
-    family = list(processes)
-    for process in processes:
-        with suppress(psutil.Error):
-            family += process.children(recursive=True)
-    for send in (psutil.Process.terminate, psutil.Process.kill):
-        for process in family:
-            with suppress(psutil.Error):
-                send(process)
-        _, family = psutil.wait_procs(family, _SECONDS_TO_END)
+    if not _keepers:
+        _idle.clear()
+        end_workers(list(_workers))
+        _signals.stop()
+    elif _workers:  # a stage of the run has put back the handlers that it found
+        _signals.start()

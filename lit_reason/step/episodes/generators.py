@@ -1,0 +1,51 @@
+"""Python's and NumPy's global random generators, of which each episode with an environment has its own.
+
+Episodes run at once. With one generator for all, the task that a `reset` draws would depend on what others drew.
+"""
+
+import functools
+import os
+import random
+import sys
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+Generators = dict[str, Any]  # by the name of the module whose functions they serve
+
+_KINDS: dict[ModuleType, type] = {random: random.Random, np.random: np.random.RandomState}
+_GLOBAL = {
+    (module.__name__, name): getattr(module, name)
+    for module, kind in _KINDS.items()
+    for name in module.__all__
+    if hasattr(kind, name)
+}
+_own = ContextVar[Generators | None]("generators", default=None)
+
+
+def seeded_generators(seed: int) -> Generators:
+    _redirect_draws()
+    return {"random": random.Random(seed), "numpy.random": np.random.RandomState(seed % 2**32)}
+
+
+def draw_from(generators: Generators | None) -> None:
+    """In this thread and the tasks that it starts. None is the global ones."""
+    _own.set(generators)
+
+
+def _draw(module: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    own = _own.get()
+    return (getattr(own[module], name) if own else _GLOBAL[module, name])(*args, **kwargs)
+
+
+@functools.cache
+def _redirect_draws() -> None:
+    """In every module, as one may have run `from random import choice` already."""
+    redirected = {id(function): functools.partial(_draw, *place) for place, function in _GLOBAL.items()}
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
+            names.update({name: redirected[id(each)] for name, each in names.copy().items() if id(each) in redirected})
+    os.register_at_fork(after_in_child=lambda: draw_from(None))  # or all forks would draw alike
