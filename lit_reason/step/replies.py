@@ -14,7 +14,7 @@ from lit_reason.records import Episode, Prompt, Rollout
 from lit_reason.sampling.sampler import TextRollout
 from lit_reason.step.prompting import ChatEncoder
 from lit_reason.tasks import Completion, Task
-from lit_reason.tasks.packing import Piece
+from lit_reason.tasks.packing import CUT_OFF, Piece
 from lit_reason.tasks.summaries import without_doubtful_answers
 from lit_reason.tasks.tool_calls import with_json_calls
 
@@ -121,6 +121,8 @@ class ReplyReader:
             lenient=self.lenient,
             questions=[prompt.problems[0].question + episode.observation],
         )
+        if not rollout.stopped:  # what it wrote on its way to another call is no answer
+            piece = replace(piece, answer=None, draft=None, error=CUT_OFF)
         length = length_of(rollout)
         pieces = [replace(piece, span=(0, len(text)))]
         spent = length + rollout.unsampled

@@ -1,10 +1,14 @@
 """What an episode does with tools and environments, under a stand-in for the model."""
 
+import asyncio
+import random
 import subprocess
 import threading
 from collections import Counter
+from random import randrange
 
 import httpx
+import numpy as np
 import psutil
 import pytest
 
@@ -144,6 +148,62 @@ def test_an_episode_that_meets_a_limit_is_cut_off_and_wrong(limit, max_turns, tu
     [rollout] = group.rollouts
     assert (len(rollout.episode.turns), len(results(group)), group.lengths[0]) == (turns, calls, min(limit, 210))
     assert not rollout.stopped and not group.correct.any()
+
+
+@pytest.mark.parametrize("task", ["math", lambda completions, **_: [1.0] * len(completions)])
+@pytest.mark.parametrize(
+    ("ending", "max_turns", "right"),
+    [(call("double", number=21), 1, False), (" But let me see." * 9, None, False), ("", 1, True)],
+)
+def test_an_answer_in_an_episode_that_was_cut_off_does_not_count(task, ending, max_turns, right):
+    sampler = saying(f"<think>Easy.</think>Answer1: \\boxed{{42}}{ending}")
+    llm = llm_of(sampler, 150)
+    collector = llm.collector(make_task(task, tools=TOOLS, max_turns=max_turns))
+    how = llm.limit_for, llm.sampling(EvalProtocol()), False, None, lambda _: None
+    [(_, replies)] = collector.replies([(0, Prompt((Problem("Double 21.", "42"),), 0))], 1, *how)
+    assert [next(collector.grade([replies], drafts)).correct.item() for drafts in (False, True)] == [right] * 2
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_resets_that_overlap_draw_the_same_task_for_a_group_and_for_both_models(is_async):
+    def draw():
+        return f"{random.random()} {randrange(10**9)} {np.random.randint(10**9)} "
+
+    class Slow:
+        together = threading.Barrier(4)
+
+        def __init__(self):
+            draw()
+
+        def reset(self):
+            first = draw()
+            self.together.wait(30)
+            return first + draw()
+
+        def roll(self) -> str:
+            """Roll the dice."""
+            return draw()
+
+    class Waiting(Slow):
+        together = asyncio.Barrier(4)
+
+        async def reset(self):
+            first = draw()
+            await self.together.wait()
+            return first + draw()
+
+    def expected(seed):
+        plain, numeric = random.Random(seed), np.random.RandomState(seed)
+        return "".join(f"{plain.random()} {plain.randrange(10**9)} {numeric.randint(10**9)} " for _ in range(2))
+
+    task = make_task("number", environment=Waiting if is_async else Slow)
+    rolls = []
+    for _ in range(2):
+        groups = play(saying(call("roll"), "42"), task, *[Problem("Go.", "42")] * 2, size=2)
+        episodes = [each.episode for group in groups for each in group.rollouts]
+        assert [each.observation for each in episodes] == [expected(seed) for seed in (0, 0, 1, 1)]
+        rolls.append([each.turns[0].results[0]["content"] for each in episodes])
+    assert rolls[0] == rolls[1] and len(set(rolls[0])) == 4
 
 
 def test_an_environment_sets_and_scores_the_task_and_is_made_once():
