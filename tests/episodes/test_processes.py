@@ -91,6 +91,10 @@ async def is_async():
     await (await asyncio.create_subprocess_shell(f"{SERVICE}; wait")).wait()
 
 
+def uses_a_thread():
+    threading.Thread(target=waits_for_its_shell, daemon=True).start()
+
+
 def uses_an_executor():
     with ThreadPoolExecutor() as threads:
         threads.submit(waits_for_its_shell)
@@ -107,6 +111,7 @@ def uses_an_executor():
         uses_the_c_library,
         forks_a_shell,
         is_async,
+        uses_a_thread,
         uses_an_executor,
     ],
 )
@@ -169,6 +174,9 @@ def test_the_processes_of_the_program_and_of_its_reward_function_are_left_alone(
     started_id()
     os.system(SERVICE)
     others = {started_id(), subprocess.Popen(["sleep", "600"]).pid, call_guarded("reward", 30, reward)}
+    with ThreadPoolExecutor(1) as shared:
+        take_worker(None).submit(lambda: shared.submit(int)).result()
+        others.add(shared.submit(subprocess.Popen, ["sleep", "600"]).result().pid)
     close_tools()
     assert running() == others
 

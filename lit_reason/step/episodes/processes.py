@@ -37,12 +37,13 @@ class Call:
 
     def __init__(self, family: str) -> None:
         _mark_from_now_on()
+        _follow_into_threads()
         self.mark = family + uuid.uuid4().hex
         self.may_start = True
         self.starting = threading.Lock()
 
     def enter(self) -> None:
-        """What this thread starts is now the call's, also through a task or an executor."""
+        """What this thread starts is now the call's, also through a task, a thread or an executor."""
         _call.set(self)
 
     def forbid_starts(self) -> None:
@@ -55,7 +56,7 @@ class Call:
 @functools.cache
 def _mark_from_now_on() -> None:
     """No system gives a thread variables of its own, so Python's ways to start a process add the mark in a call."""
-    start, system, submit = Popen.__init__, os.system, ThreadPoolExecutor.submit
+    start, system = Popen.__init__, os.system
     signature = inspect.signature(start)
 
     @functools.wraps(start)
@@ -77,9 +78,6 @@ def _mark_from_now_on() -> None:
         status = Popen(os.fspath(command), shell=True, close_fds=False).wait()
         return status << 8 if status >= 0 else -status
 
-    def marked_submit(self: ThreadPoolExecutor, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return submit(self, *([contextvars.copy_context().run] if _call.get() else []), *args, **kwargs)
-
     def before_fork() -> None:
         if _call.get():
             _has_marked.set()
@@ -89,9 +87,28 @@ def _mark_from_now_on() -> None:
             os.environ[_VARIABLE] = call.mark
 
     Popen.__init__ = marked_start  # type: ignore[method-assign]
-    ThreadPoolExecutor.submit = marked_submit  # type: ignore[method-assign, assignment]
     os.system = marked_system
     os.register_at_fork(before=before_fork, after_in_child=mark_fork)
+
+
+@functools.cache
+def _follow_into_threads() -> None:
+    """Only tasks inherit a context by themselves."""
+    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+
+    def start_in_call(thread: threading.Thread) -> None:
+        if _call.get():
+            vars(thread)["run"] = functools.partial(contextvars.copy_context().run, thread.run)
+        start(thread)
+
+    def submit_in_call(executor: ThreadPoolExecutor, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if not _call.get():
+            return submit(executor, *args, **kwargs)
+        # The work is the call's. The executor's thread is not, as it may serve other code next.
+        return contextvars.Context().run(submit, executor, contextvars.copy_context().run, *args, **kwargs)
+
+    threading.Thread.start = start_in_call  # type: ignore[method-assign, assignment]
+    ThreadPoolExecutor.submit = submit_in_call  # type: ignore[method-assign, assignment]
 
 
 def marked(*beginnings: str) -> Processes:
