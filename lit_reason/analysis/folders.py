@@ -138,6 +138,7 @@ def compare_compressed(
     sizes = {(sum(each.settings.sets.values()), each.settings.samples) for each in (base, trained)}
     require(size is None or sizes == {size}, _unfinished(folder))
     if served:
+        look = replace(look, progress=None)  # no later round could clear a slice that is still open
         trained = read_evaluation(served / TEST_SET)
         others = [(before, read_evaluation(served / name)) for name, (before, _) in zip(begun, others, strict=True)]
     return comparison.compare(base, trained, margin, columns=columns, others=others, look=look, prices=prices)

@@ -76,6 +76,16 @@ def test_the_rule_is_that_of_the_round_that_ended_judging(run, capsys):
     assert len(server.requests) == 48
 
 
+def test_a_server_need_not_clear_its_slices_for_rounds_that_will_never_come(run, capsys):
+    state = json.loads(Path("run/compress.json").read_text())
+    rounds = [{"problems": size, "samples": 2, "shown": 0.5, "worse": 0.5} for size in (24, 4800)]
+    Path("run/compress.json").write_text(json.dumps(state | {"rounds": rounds, "round": 0}))
+    with serving(RIGHT) as server:
+        status, record = verified(capsys, run, server, "--margin=0.2")
+    assert "`compress` was inconclusive" in " ".join(record["notes"])
+    assert status == 0
+
+
 def test_a_long_prompt_shortens_only_its_own_reply(run, capsys):
     """A lower limit for all would cut replies that the starting model could finish, and pass for a saving."""
     lengths = {row.question: row.prompt_tokens for row in read_evaluation("run/judging/trained").sets["sums"]}
