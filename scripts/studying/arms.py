@@ -68,6 +68,7 @@ _BCR = Arm("bcr", "bcr", _THREES, _limit(225, 3), scaled=True)
 _DEEPCOMPRESS = Arm("deepcompress", "deepcompress", _ALONE, _alpha(1))
 # No rollout of a group of 8 can lie 3 standard deviations out, and KL-Cov needs a second update.
 _DOT = (*_ALONE, "--rollout.group_size=16", "--data.prompts_per_step=6", "--optim.prompts_per_update=3")
+_OWN_SIZES = ("--rollout.group_size=2", "--optim.prompts_per_update=8", "--trainer.max_steps=1")  # those of `prune`
 _RECOMMENDED = Arm("recommended", "recommended", (_TWELVE,), validates=True)
 _ALIKE = "{class_path: lit_reason.rl.brevity.Brevity, init_args: {weight: 1.5, by_pass_rate: false}}"
 _ABLATIONS = {
@@ -96,7 +97,7 @@ _ARMS = (
     Arm("combined", "combined", (*_BCR.flags, _DEEPCOMPRESS.flags[-1])),
     Arm("bcr_guarded", "bcr", (*_THREES, "--budget.tokens=auto", "--budget.tighten=true")),
     Arm("bcr_lag", "bcr", (*_BCR.flags, "--rollout.lag=1", "--sampler=studying.detached.DetachedSampler")),
-    Arm("prune", "prune", ("--optim.prompts_per_update=8", "--trainer.max_steps=1")),  # the recipe's own, unchanged
+    Arm("prune", "prune", _OWN_SIZES),
     _RECOMMENDED,
     replace(_RECOMMENDED, name="recommended_half", share=0.5),
     replace(_RECOMMENDED, name="recommended_lag", fixed=(_TWELVE, "--rollout.lag=1")),
