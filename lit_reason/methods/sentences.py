@@ -8,7 +8,7 @@ from typing import Self
 from lit_reason.grading.thinking import ThinkingMarks
 
 # A model's own longer marks of thinking stand as spaces and a tag.
-_FIXED = re.compile(r"(?s) *</?think> *|```.*?(?:```|\Z)|### Problem \d+")
+_FIXED = re.compile(r"(?s)(?:(?<! ) +)?</?think> *|```.*?(?:```|\Z)|<tool_call>.*?(?:</tool_call>|\Z)|### Problem \d+")
 _ITEM = r"(?:(?:Step )?\d+[.:)] +)?"  # its number would be wrong once another item has gone
 _END = r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)[.!?](?=\s+[^\sa-z])|[。！？]|(?=\n)|\Z"
 _SENTENCE = re.compile(rf"(?s){_ITEM}(\S.*?(?:{_END})\s*)")
@@ -16,7 +16,7 @@ _SENTENCE = re.compile(rf"(?s){_ITEM}(\S.*?(?:{_END})\s*)")
 
 @dataclass(frozen=True)
 class Sentences:
-    """The marks of thinking, blocks of code and the problem's header belong to no sentence, and always stay."""
+    """The marks of thinking, blocks of code, tool calls and the problem's header are no sentences, and stay."""
 
     reply: str
     spans: tuple[tuple[int, int], ...]

@@ -24,6 +24,7 @@ MARKS = ThinkingMarks.of(None)
         ("<think>\nA. B.\n</think>\n\nC.", ["A. ", "B.", "C."]),
         ("<|channel|>analysis<|message|>A.<|end|><|start|>assistant<|channel|>final<|message|>B.", ["A.", "B."]),
         ("Use:\n```python\nx = 1\ny = 2\n```\nDone.", ["Use:", "Done."]),
+        ('<think>A. B.</think>\n<tool_call>\n{"name": "f"}\n</tool_call>', ["A. ", "B."]),
         ("### Problem 1\nA. B.", ["A. ", "B."]),
         ("先加。再减。", ["先加。", "再减。"]),
         ("", []),
