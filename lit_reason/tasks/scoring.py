@@ -14,6 +14,8 @@ from typing import Any, NoReturn
 from lit_reason.errors import UserError, require
 from lit_reason.terminal import one_line
 
+_starting_loop = threading.Lock()
+
 
 class _TimeIsUp(BaseException):
     """Reward functions often turn every Exception into a 0."""
@@ -78,9 +80,14 @@ def _under_alarm(call: Callable[[], Any], timeout: float) -> Any:
     return result
 
 
-@functools.cache
 def event_loop() -> asyncio.AbstractEventLoop:
     """One for the process, as a function's clients are bound to it, and in a thread, as a notebook has its own."""
+    with _starting_loop:  # the first episodes all ask at once
+        return _started_loop()
+
+
+@functools.cache
+def _started_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop

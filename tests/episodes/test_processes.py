@@ -1,8 +1,10 @@
 """What a tool has started ends with the run, and nothing else does."""
 
 import asyncio
+import functools
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import threading
@@ -10,12 +12,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from lit_reason.callbacks.signals import listening
+from lit_reason.ranks import Ranks
 from lit_reason.step.episodes import workers
 from lit_reason.step.episodes.workers import close_tools, take_worker
+from lit_reason.tasks import scoring
 from lit_reason.tasks.scoring import call_guarded
 from tests.processes import wait_until, working_in
 
@@ -184,6 +190,51 @@ def test_the_processes_of_the_program_and_of_its_reward_function_are_left_alone(
 @pytest.mark.parametrize("command", ["exit 3", "kill -9 $$"])
 def test_a_tool_gets_a_commands_status_as_any_other_code_does(command):
     assert take_worker(None).submit(lambda: os.system(command)).result() == os.system(command)
+
+
+def test_os_system_can_still_be_sent_to_a_pool():
+    take_worker(None).submit(int).result()
+    assert pickle.loads(pickle.dumps(os.system)) is os.system
+
+
+def test_async_tools_that_begin_together_share_one_event_loop(monkeypatch):
+    new_loop, together = asyncio.new_event_loop, threading.Barrier(4)
+
+    def slow_loop():
+        time.sleep(0.05)
+        return new_loop()
+
+    async def own_loop():
+        return asyncio.get_running_loop()
+
+    def tool():
+        together.wait(30)
+        return own_loop()
+
+    monkeypatch.setattr(asyncio, "new_event_loop", slow_loop)
+    monkeypatch.setattr(scoring, "_started_loop", functools.cache(scoring._started_loop.__wrapped__))
+    calls = [take_worker(None).submit(tool) for _ in range(4)]
+    [loop] = {call.result() for call in calls}
+    loop.call_soon_threadsafe(loop.stop)
+
+
+def test_a_tool_can_terminate_its_own_fork_while_the_trainer_listens_for_signals():
+    context = multiprocessing.get_context("fork")
+    begun = context.Event()
+
+    def hang():
+        begun.set()
+        time.sleep(600)
+
+    def tool():
+        (child := context.Process(target=hang)).start()
+        begun.wait(30)
+        child.terminate()
+        child.join(10)
+        return child.exitcode
+
+    with listening(Ranks(), SimpleNamespace(strategy=SimpleNamespace(launcher=None))):
+        assert take_worker(None).submit(tool).result() == -signal.SIGTERM
 
 
 def test_a_signal_that_nothing_handles_lets_the_tools_be_closed():

@@ -72,6 +72,7 @@ def _mark_from_now_on() -> None:
                 raise RuntimeError("this call of a tool has been ended, so it may start no process")
             start(*given.args, **given.kwargs)
 
+    @functools.wraps(system)
     def marked_system(command: Any) -> int:
         if not _call.get():
             return system(command)
@@ -87,6 +88,7 @@ def _mark_from_now_on() -> None:
             os.environ[_VARIABLE] = call.mark
 
     Popen.__init__ = marked_start  # type: ignore[method-assign]
+    marked_system.__module__ = "os"  # where pickle looks for it, as in `pool.map(os.system, commands)`
     os.system = marked_system
     os.register_at_fork(before=before_fork, after_in_child=mark_fork)
 
