@@ -13,13 +13,16 @@ from lit_reason.llm import LLM
 from lit_reason.methods.method import Experience, Method
 from lit_reason.methods.sentences import Sentences
 from lit_reason.methods.step import Step
-from lit_reason.methods.waste import filler_words, selections
+from lit_reason.methods.waste import filler_words, select
 from lit_reason.records import Group, Prompt, Rollout
 from lit_reason.rl.losses import Loss
 from lit_reason.rl.micro_batches import samples_of
 from lit_reason.rl.on_policy_sft import CrossEntropy
 from lit_reason.seeds import derive_seed
 from lit_reason.step.replies import ReplyReader
+
+# Most right replies are to easy problems, and would teach the hard ones to stop after one step.
+_TIMES_WITH_STEPS = 3
 
 
 @dataclass
@@ -45,8 +48,7 @@ class Prune(Method):
         ]
         filler = filler_words((group.prompt.problems[0], text) for group in groups for (text,) in group.texts)
         pruned = _pruned(right, filler, step)
-        # Most right replies are to easy problems, and would teach the hard ones to stop after one step.
-        lessons = [group for group, several in pruned for _ in range(1 + several)]
+        lessons = [group for group, times in pruned for _ in range(times)]
         order = np.random.default_rng(derive_seed(step.data.seed, "prune", step.llm.step)).permutation(len(lessons))
         kept = [lessons[index] for index in order]
         ones = [np.ones(1)] * len(kept)
@@ -55,27 +57,25 @@ class Prune(Method):
         return Experience(len(step.prompts), groups, kept, samples_of(kept, ones), ones, metrics)
 
 
-def _pruned(right: list[tuple[Prompt, Rollout]], filler: set[str], step: Step) -> list[tuple[Group, bool]]:
-    """Each reply's shortest form that the task still finds right, and whether it has several sentences of working."""
+def _pruned(right: list[tuple[Prompt, Rollout]], filler: set[str], step: Step) -> list[tuple[Group, int]]:
+    """Each reply's shortest form that the task still finds right, and how many times it is learned."""
     reader = ReplyReader(step.llm.encoder, step.sampling.stop_ids, lenient=False)
     forms = [_forms(prompt, rollout, filler, reader) for prompt, rollout in right]
-    found: dict[int, tuple[Group, bool]] = {}
+    found: dict[int, tuple[Group, int]] = {}
     while tried := {index: own.pop(0) for index, own in enumerate(forms) if own and index not in found}:
         given = [(right[index][0], rollout) for index, (rollout, _) in tried.items()]
-        for (index, (_, several)), group in zip(
-            tried.items(), step.collector.graded(given, step.sampling), strict=True
-        ):
+        for (index, (_, times)), group in zip(tried.items(), step.collector.graded(given, step.sampling), strict=True):
             if group.correct.all() or not forms[index]:
-                found[index] = group, several
+                found[index] = group, times
     return [found[index] for index in range(len(right))]
 
 
-def _forms(prompt: Prompt, rollout: Rollout, filler: set[str], reader: ReplyReader) -> list[tuple[Rollout, bool]]:
+def _forms(prompt: Prompt, rollout: Rollout, filler: set[str], reader: ReplyReader) -> list[tuple[Rollout, int]]:
     """From the shortest to the whole reply."""
     sentences = Sentences.of(reader.text_of(rollout), reader.encoder.marks)
-    choices = selections(sentences.texts, prompt.problems[0], filler)
-    texts = [(sentences.only(set(kept)), len(choices[0]) > 1) for kept in choices]
-    return [(_as_rollout(text, rollout, reader), several) for text, several in [*texts, (sentences.reply, False)]]
+    choices, results = select(sentences.texts, prompt.problems[0], filler)
+    texts = [(sentences.only(set(kept)), _TIMES_WITH_STEPS if results > 1 else 1) for kept in choices]
+    return [(_as_rollout(text, rollout, reader), times) for text, times in [*texts, (sentences.reply, 1)]]
 
 
 def _as_rollout(text: str, sampled: Rollout, reader: ReplyReader) -> Rollout:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from lit_reason.records import Problem
 
@@ -10,6 +11,11 @@ _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _WORD = re.compile(r"[\u2e80-\U0003ffff]|[^\W\d\u2e80-\U0003ffff]+")  # Chinese and Japanese have no spaces
 _RESULT = re.compile(r"=(?= ?\d)")
 _FILLER_PROBLEMS = 2
+
+
+class Selection(NamedTuple):
+    choices: list[list[int]]  # of sentences to keep. The second is for a task that reads only a closing answer
+    results: int  # the numbers that the reply works out, up to its answer
 
 
 def filler_words(replies: Iterable[tuple[Problem, str]]) -> set[str]:
@@ -21,18 +27,19 @@ def filler_words(replies: Iterable[tuple[Problem, str]]) -> set[str]:
     return {word for word, problems in counts.items() if problems >= _FILLER_PROBLEMS}
 
 
-def selections(sentences: Sequence[str], problem: Problem, filler: set[str]) -> list[list[int]]:
-    """The sentences to keep, the fewest first. The second choice is for a task that reads only a closing answer."""
+def select(sentences: Sequence[str], problem: Problem, filler: set[str]) -> Selection:
     if not sentences:
-        return []
+        return Selection([], 0)
     answer = _numbers(problem.gold)[-1:]
     stating = [number for number, each in enumerate(sentences) if answer and _numbers(each)[-1:] == answer]
     closing = max(stating, default=len(sentences) - 1)
     given = _terms(_asked(problem))
     # A number that the question holds may be only restated, unless the sentence works it out.
-    first = next((number for number in stating if {*answer, *_steps(sentences[number])} - given), closing)
+    first = next((number for number in stating if {*answer, *_calculations(sentences[number])} - given), closing)
     working = [*_adding(sentences[: first + 1], given, filler), first]
-    return [working] if first == closing else [working, [*working, closing]]
+    kept = _with_facts(working, sentences, given)
+    choices = [kept] if first == closing else [kept, [*kept, closing]]
+    return Selection(choices, _count_results([sentences[number] for number in working], given))
 
 
 def _adding(sentences: Sequence[str], given: set[str], filler: set[str]) -> list[int]:
@@ -47,11 +54,27 @@ def _adding(sentences: Sequence[str], given: set[str], filler: set[str]) -> list
     return kept
 
 
+def _with_facts(working: list[int], sentences: Sequence[str], given: set[str]) -> list[int]:
+    """Also the first sentence to restate each given number that the working uses. A small model needs that run-up."""
+    unsaid = given & {value for number in working for value in _numbers(sentences[number])}
+    kept = []
+    for number in range(working[-1] + 1):
+        if (said := unsaid & set(_numbers(sentences[number]))) or number in working:
+            kept.append(number)
+            unsaid -= said
+    return kept
+
+
+def _count_results(working: Sequence[str], given: set[str]) -> int:
+    ends = ((value, each) for each in working for value in _numbers(each)[-1:])
+    return len({value for value, each in ends if value not in given or "=" in each})
+
+
 def _terms(sentence: str) -> set[str]:
-    return {*_words(sentence), *_numbers(sentence), *_steps(sentence), *_RESULT.findall(sentence)}
+    return {*_words(sentence), *_numbers(sentence), *_calculations(sentence), *_RESULT.findall(sentence)}
 
 
-def _steps(sentence: str) -> list[str]:
+def _calculations(sentence: str) -> list[str]:
     """Each three numbers in a row. A calculation may be new though none of its numbers is."""
     numbers = _numbers(sentence)
     return [" ".join(numbers[start : start + 3]) for start in range(len(numbers) - 2)]
