@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from lit_reason.grading.thinking import ThinkingMarks
 from lit_reason.methods.sentences import Sentences
-from lit_reason.methods.waste import filler_words, selections
+from lit_reason.methods.waste import filler_words, select
 from lit_reason.records import Problem, Rollout
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.step.learner import Learner
@@ -52,20 +52,21 @@ def test_filler_is_what_the_model_brings_to_several_problems():
 
 
 @pytest.mark.parametrize(
-    ("gold", "sentences", "kept"),
+    ("gold", "sentences", "choices", "results"),
     [
-        ("7", ["Ann has 6 jars.", "So 6 + 4 = 10.", "So 10 jars.", "10 - 3 = 7.", "Check: 7 + 3 = 10."], [[1, 3]]),
-        ("7", ["6 + 4 = 10.", "10 - 3 = 7.", "Is it 8?", r"\boxed{7}"], [[0, 1], [0, 1, 3]]),
-        ("7", ["Try 11.", "Try 12.", "Try 11.", "It is 7."], [[0, 1, 3]]),  # a failed try is work too
-        ("3", ["Ann sells 3.", "So 6 - 3 = 3.", "So 3."], [[1], [1, 2]]),  # the question holds the answer by chance
-        ("7", ["Has 6, buys 4, sells 3.", "So 6 - 3 = 3.", "So 3 + 4 = 7."], [[1, 2]]),  # a step with no new number
-        ("1000", ["It is 1,000.", "Thanks."], [[0]]),
-        ("yes", ["So yes?", "Glass breaks.", "Nice day.", "Glass, so yes."], [[0, 1, 3]]),
-        ("7", [], []),
+        ("7", ["Ann has jars.", "So 6 + 4 = 10.", "So 10 jars.", "10 - 3 = 7.", "Check: 7 + 3 = 10."], [[1, 3]], 2),
+        ("10", ["Ann has 6.", "So Ann has 6.", "Ann sells 3.", "6 + 4 = 10."], [[0, 3]], 1),  # a fact that is used
+        ("7", ["6 + 4 = 10.", "10 - 3 = 7.", "Is it 8?", r"\boxed{7}"], [[0, 1], [0, 1, 3]], 2),
+        ("7", ["Try 11.", "Try 12.", "Try 11.", "It is 7."], [[0, 1, 3]], 3),  # a failed try is work too
+        ("3", ["Ann sells 3.", "So 6 - 3 = 3.", "So 3."], [[0, 1], [0, 1, 2]], 1),  # the question holds the answer
+        ("7", ["So 6 - 3 = 3.", "So 3 + 4 = 7."], [[0, 1]], 2),  # a step with no new number
+        ("1000", ["It is 1,000.", "Thanks."], [[0]], 1),
+        ("yes", ["So yes?", "Glass breaks.", "Nice day.", "Glass, so yes."], [[0, 1, 3]], 0),
+        ("7", [], [], 0),
     ],
 )
-def test_working_stays_and_what_follows_the_answer_goes(gold, sentences, kept):
-    assert selections(sentences, Problem("Ann has 6 jars, buys 4 and sells 3.", gold), {"so"}) == kept
+def test_working_stays_and_what_follows_the_answer_goes(gold, sentences, choices, results):
+    assert select(sentences, Problem("Ann has 6 jars, buys 4 and sells 3.", gold), {"so"}) == (choices, results)
 
 
 @pytest.fixture
@@ -80,13 +81,13 @@ WORDY = "Let me see. The sum is 5. Nice. From 5 we get 4. So \\boxed{4}. Thanks!
 @pytest.mark.parametrize(
     ("task", "replies", "learned"),
     [
-        ("number", [WORDY, "It is 7."], ["The sum is 5. From 5 we get 4."] * 2),
-        ("math", [WORDY, "Good. \\boxed{4}"], ["The sum is 5. From 5 we get 4. So \\boxed{4}."] * 2 + ["\\boxed{4}"]),
+        ("number", [WORDY, "It is 7."], ["The sum is 5. From 5 we get 4."] * 3),
+        ("math", [WORDY, "Good. \\boxed{4}"], ["The sum is 5. From 5 we get 4. So \\boxed{4}."] * 3 + ["\\boxed{4}"]),
         ("math", ["So \\boxed{2\n+2}", "No."], ["So \\boxed{2\n+2}"]),  # no shorter form is right
         ("number", ["It is 7."] * 2, []),
     ],
 )
-def test_the_shortest_right_form_is_learned_and_twice_if_it_has_steps(config, monkeypatch, task, replies, learned):
+def test_the_shortest_right_form_is_learned_and_thrice_if_it_has_steps(config, monkeypatch, task, replies, learned):
     tokenizer, taught, real_learn = AutoTokenizer.from_pretrained("model"), [], Learner.learn
     (config.parent / "one.jsonl").write_text('{"question": "Add 2 and 3, and take 1 away.", "answer": "4"}')
 
