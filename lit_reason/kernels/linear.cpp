@@ -2,6 +2,8 @@
 #include "kernels.h"
 #include "product.h"
 
+KERNEL void use_integers(bool used) { in_integers = used; }
+
 KERNEL void multiply(const Matrix& out, const Matrix& left, const Matrix& right, float scale, bool add) {
 #pragma omp parallel
   multiply_share(out, left, right, scale, add);

@@ -1,7 +1,8 @@
 """Float32 products with matrices that may stay in the 16 bits they were published in. Widening them is exact."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import byref, c_float, c_long, c_void_p
 from typing import NamedTuple, Self
 
@@ -37,6 +38,16 @@ def multiply(out: Tensor, left: Tensor, right: Tensor, add: bool = False, scale:
     assert out.shape == (left.shape[0], right.shape[1]) and left.shape[1] == right.shape[0]
     kernel("multiply", "pppfb")(_matrix(out), _matrix(left), _matrix(right), scale, add)
     return out
+
+
+@contextmanager
+def in_integers() -> Iterator[None]:
+    """Inside the block, products of several rows with 16-bit weights are rounded as in integers.h."""
+    kernel("use_integers", "b")(True)
+    try:
+        yield
+    finally:
+        kernel("use_integers", "b")(False)
 
 
 def matmul(out: Tensor, left: Tensor, right: Tensor, add: bool = False) -> None:

@@ -1,11 +1,14 @@
 // Matrix products in float32, whose right side may be stored in 16 bits.
 #pragma once
 #include "dots.h"
+#include "integers.h"
 #include "panels.h"
 
 constexpr long TILE_ROWS = 6;  // twelve sums, a panel's two vectors and one entry fit AVX2's sixteen registers
 constexpr long BLOCK_DEPTH = 768, BLOCK_WIDTH = 64;  // of the right side: a block stays in the second-level cache
 constexpr long OWN_ROWS = 48;  // with this many each, threads share out the rows and all lay out the whole right side
+
+inline bool in_integers = false;
 
 // ROWS rows of `out` from `top` on, a panel at a time. By value, `scale` would take registers that the sums need.
 template <int ROWS>
@@ -48,6 +51,10 @@ template <Type TYPE>
 void multiply_as(Matrix out, Matrix left, Matrix right, float scale, bool add) {
   static constexpr decltype(&multiply_rows<1>) by_height[TILE_ROWS] = {
       multiply_rows<1>, multiply_rows<2>, multiply_rows<3>, multiply_rows<4>, multiply_rows<5>, multiply_rows<6>};
+  if (in_integers && suits_integers(left, right)) {
+    for (long row = 0; row < out.rows && !add; row++) std::fill_n(out[row], out.columns, 0);
+    return add_integer_product<TYPE>(out, left, right, scale);
+  }
   static thread_local Room room;
   float* panels = room.matrix(BLOCK_DEPTH, BLOCK_WIDTH)[0];
   const long done = multiply_by_dots<TYPE>(out, left, right, scale, add);

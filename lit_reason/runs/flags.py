@@ -9,7 +9,8 @@ from lit_reason.terminal import one_line
 # These say where or how fast the work is done, and affect no result. Any command may go on under others.
 PACE = {
     *(f"--sampler.{name}" for name in ("concurrency", "timeout", "patience", "urls", "launch", "gpus")),
-    *(f"--sampler.{name}" for name in ("tensor_parallel", "max_rollouts", "kv_gib", "merge", "compile", "float16")),
+    *(f"--sampler.{name}" for name in ("tensor_parallel", "max_rollouts", "kv_gib", "merge", "compile")),
+    *(f"--sampler.{name}" for name in ("float16", "int16")),
     *(f"--trainer.{name}" for name in ("devices", "num_nodes", "strategy", "logger", "enable_progress_bar")),
     *(f"--task.{name}" for name in ("url", "workers", "timeout", "concurrency")),
     *(f"--baselines.{name}" for name in ("hour_price", "output_price", "input_price", "monthly_requests")),

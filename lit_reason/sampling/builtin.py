@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from lit_reason.kernels.devices import (
     release_memory,
 )
 from lit_reason.kernels.kv_cache import BLOCK_SIZE, KVCache
+from lit_reason.kernels.linear import in_integers
 from lit_reason.model.attention import plain_attention
 from lit_reason.model.loading import has_experts, is_traceable
 from lit_reason.model.policy import Policy
@@ -62,6 +63,8 @@ class BuiltinSampler(Sampler):
             it applies only to a merged copy, and never to a mixture of experts.
         float16: Keep the merged copy of a float32 policy, and its KV cache, in float16; null is true on a GPU that
             has no bf16. Learning stays in float32.
+        int16: Round the products of fused layers (LoRA on a CPU) to 16-bit integers, which is faster with AVX2 and
+            finer than bf16. Learning stays in float32.
     """
 
     fills_tail = True
@@ -73,6 +76,7 @@ class BuiltinSampler(Sampler):
         merge: bool | None = None,
         compile: bool | None = None,
         float16: bool | None = None,
+        int16: bool = False,
     ) -> None:
         require(max_rollouts is None or max_rollouts >= 1, "--sampler.max_rollouts must be 1 or more")
         require(kv_gib is None or kv_gib > 0, "--sampler.kv_gib must be above 0")
@@ -82,6 +86,7 @@ class BuiltinSampler(Sampler):
         self.merge = merge
         self.compile = compile
         self.float16 = float16
+        self.int16 = int16
         self._checked: dict[tuple[object, ...], Candidate] = {}  # what passed the check, for each set-up
         self._fits_float16: dict[str, bool] = {}  # by model
         self._warned = False
@@ -135,7 +140,8 @@ class BuiltinSampler(Sampler):
             if setup not in self._checked:
                 self._checked[setup] = self._check(self._candidates(fused=policy.fused and not merged))
             self._backend = self._checked[setup]
-            yield
+            with in_integers() if self.int16 and policy.fused else nullcontext():
+                yield
         finally:
             self._unload()
             del self._policy
