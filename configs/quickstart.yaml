@@ -11,5 +11,3 @@ budget:
 trainer:
   accelerator: auto
   devices: 1
-  max_steps: 12
-  val_check_interval: 6

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -22,7 +23,7 @@ from lit_reason.errors import require
 from lit_reason.grading.grader import Grader
 from lit_reason.grading.prompt_format import PromptFormat
 from lit_reason.llm import LLM
-from lit_reason.methods.method import Method
+from lit_reason.methods.method import Method, method_at
 from lit_reason.methods.rl import RL
 from lit_reason.methods.step import Training
 from lit_reason.rl.advantages import Advantage
@@ -88,6 +89,8 @@ class Config(Training):
         require(all(each.steps for each in self.phases[:-1]), "each of --methods but the last needs its `steps`")
         only_rl = all(isinstance(each, RL) for each in self.phases)
         require(only_rl or not self.rollout.lag, "only RL can sample ahead: set --rollout.lag=0")
+        if self.trainer.get("max_steps", 0) > self.last_step:
+            object.__setattr__(self, "trainer", self.trainer | {"max_steps": self.last_step})
         # Only once, as a grader may fill a cache or count its calls later.
         for name, part in {"prompt": self.prompt, "grader": self.task.grader}.items():
             if name not in self.own_parts:
@@ -96,6 +99,22 @@ class Config(Training):
     @property
     def phases(self) -> list[Method]:
         return self.methods or [RL()]
+
+    @property
+    def last_step(self) -> int:
+        """That of the last method, if it has an end."""
+        return sum(each.steps or 0 for each in self.phases) if self.phases[-1].steps else sys.maxsize
+
+    @property
+    def uses_rl(self) -> bool:
+        return any(isinstance(each, RL) for each in self.phases)
+
+    @property
+    def prompts_per_step(self) -> int:
+        """The mean over the run, for estimates."""
+        steps = range(max(self.trainer.get("max_steps", 0), 1))
+        counts = [method_at(self.phases, step)[0].prompts(self.data.prompts_per_step) for step in steps]
+        return round(sum(counts) / len(counts))
 
     @property
     def needs_reference(self) -> bool:

@@ -123,7 +123,8 @@ class ReasoningModule(LightningModule):
         optim = method.optim(config.optim)
         if self._sets_rate and not self.trainer.lr_scheduler_configs:
             present = group["lr"] if self._has_stepped else None
-            group["lr"] = self.step_size.next_rate(optim, done + 1, peak_rate(optim, self.policy), present)
+            peak = peak_rate(optim, self.policy, method.usual_rates)
+            group["lr"] = self.step_size.next_rate(optim, done + 1, peak, present)
         self._has_stepped = True
         rate = float(group["lr"])
         learner = Learner(
@@ -199,6 +200,8 @@ class ReasoningModule(LightningModule):
         if self._trained:
             data.keep_split(self.lineage.holdout)
         if stage == "fit":
+            if config.phases[-1].steps and not 0 <= trainer.max_steps <= config.last_step:
+                trainer.fit_loop.epoch_loop.max_steps = config.last_step
             check_learning(config, trainer.max_steps)
         if not config.written:  # else the command has opened the folder
             folder = Path(config.output or Path(trainer.default_root_dir, "runs", stage)).expanduser()

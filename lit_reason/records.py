@@ -151,6 +151,11 @@ class Rollout:
     episode: Episode | None = None
     unsampled: int = 0  # what was left of its limit when it was ended in a loop. These tokens count as spent
 
+    @classmethod
+    def written(cls, tokens: ndarray, stopped: bool) -> Self:
+        """Of tokens that were not sampled, so that their log-probs are NaN."""
+        return cls(tokens, tokens.astype("float32") * math.nan, stopped)
+
     @property
     def turn_spans(self) -> list[tuple[int, int]]:
         """Each turn's range of `tokens`. A reply without tools is one turn."""

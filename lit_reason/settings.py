@@ -96,7 +96,7 @@ class OptimSettings:
     """AdamW and its updates.
 
     Args:
-        lr: The learning rate after warm-up; null is 1e-6, or 1e-5 with LoRA.
+        lr: The learning rate after warm-up; null is 1e-6, or 1e-5 with LoRA. In pruning it is 1e-5, or 4e-4.
         warmup_steps: Steps over which the rate rises linearly.
         weight_decay: AdamW's decay.
         max_grad_norm: Gradients are clipped to this norm.

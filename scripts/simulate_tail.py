@@ -30,7 +30,7 @@ from lit_reason.sampling.scheduler import BlockManager, Scheduler
 from lit_reason.step.head_start import HeadStart
 
 SAMPLING = Sampling(1.0, 1.0, frozenset())
-PROMPTS, GROUP_SIZE = 24, 8  # as in the recipe `recommended`
+PROMPTS, GROUP_SIZE = 24, 8  # as in the recipe `brevity`
 _PROMPT_TOKENS = 128
 _LIMIT = 32_768
 

@@ -17,6 +17,7 @@ from lit_reason.cli import arguments
 from lit_reason.cli.trainer import ReasoningCLI
 from lit_reason.compression.clock import Clock
 from lit_reason.compression.conclusion import CompressResult
+from lit_reason.compression.recipe import RECOMMENDED, default_recipe
 from lit_reason.config import Config
 from lit_reason.data.datamodule import Source, default_task
 from lit_reason.errors import require
@@ -99,7 +100,8 @@ def compress(
     }
     argv = ["compress", f"--trust_code={trust_code}", *map(str, flags)]
     from_python = {key: value for key, value in named.items() if value is not None}
-    config, settings = _parse(argv, from_python, own, "math" if tools or environment_factory else default)
+    has_tools = bool(tools or environment_factory or (own and own.tool_use))
+    config, settings = _parse(argv, from_python, own, "math" if has_tools else default, has_tools)
     for name, source in sources.items():
         if source is not None and name not in paths:
             setattr(
@@ -134,16 +136,20 @@ def run(argv: list[str]) -> None:
 
 
 def _parse(
-    argv: list[str], from_python: dict[str, Any] | None = None, task: Task | None = None, default: str | None = None
+    argv: list[str],
+    from_python: dict[str, Any] | None = None,
+    task: Task | None = None,
+    default: str | None = None,
+    has_tools: bool = False,
 ) -> tuple[Config, CompressSettings]:
-    """Weakest first: `recommended` without its model and data, the hardware, the user's configs, their flags."""
+    """Weakest first: the default recipe without its model and data, the hardware, the user's configs, their flags."""
     layers, flags = arguments.configs_and_flags(argv[1:])
     # A recipe is known by its content, since it may be named, extended, or given by a path.
     known = {name: contents(name)[-1] for name in shipped()}
     named = [next((name for name in known if known[name] == read(layer)), "") for layer in layers]
     chosen = {name: value for name, _, value in (flag.partition("=") for flag in flags)}
     for layer, name in zip(reversed(layers), reversed(named), strict=True):
-        chosen = ({} if name in _HARDWARE else dict(flat_flags(read(layer) or {}))) | chosen
+        chosen = ({} if name in (*_HARDWARE, RECOMMENDED) else dict(flat_flags(read(layer) or {}))) | chosen
     fixed = {name for name in SIZED if f"--{name}" in chosen}
     own_hardware = set(named) & set(_HARDWARE)
     if own_hardware:
@@ -156,17 +162,20 @@ def _parse(
     if from_python is not None:
         defaults["trainer"]["devices"] = 1
     # Another method's recipe takes the place of `recommended`, as a mix of the two would be neither.
-    methods = [
-        name for name in dict.fromkeys(named) if name not in ("", "recommended") and _OF_A_METHOD & set(known[name])
-    ]
-    below = [defaults] if methods else [defaults, _without_model_and_data(known["recommended"])]
+    others = (name for name in dict.fromkeys(named) if name not in ("", RECOMMENDED))
+    below = [defaults]
+    if methods := [name for name in others if _OF_A_METHOD & set(known[name])]:
+        method = f"{' and '.join(methods)}, in place of {RECOMMENDED}"
+    else:
+        recipe, method = default_recipe(chosen | dict(flat_flags(from_python or {})), has_tools)
+        below.append(_without_model_and_data(known[recipe]))
     if not torch.cuda.is_available() or "cpu" in named or chosen.get("--trainer.accelerator") == "cpu":
         below.append(known["cpu"])
     elif not own_hardware:
         below.append(known["lora"])
     configs = [
         *map(yaml.safe_dump, below),
-        *(layer for layer, name in zip(layers, named, strict=True) if name != "recommended"),
+        *(layer for layer, name in zip(layers, named, strict=True) if name != RECOMMENDED),
     ]
     configs += [yaml.safe_dump(from_python)] if from_python else []
 
@@ -177,10 +186,10 @@ def _parse(
         cli.config.ckpt_path in (None, "last"),
         "`compress` goes on by itself, so leave --ckpt_path out: to start from a checkpoint, export it first",
     )
-    method = f"{' and '.join(methods)}, in place of recommended" if methods else "recommended"
     return cli.settings, CompressSettings(cli.own["baselines"], **vars(cli.own[""]), fixed=fixed, method=method)
 
 
 def _without_model_and_data(recipe: dict[str, Any]) -> dict[str, Any]:
     data = {name: value for name, value in recipe["data"].items() if name != "train"}
-    return {group: value for group, value in recipe.items() if group != "policy"} | {"data": data}
+    policy = {name: value for name, value in recipe["policy"].items() if name != "name"}
+    return recipe | {"policy": policy, "data": data}

@@ -84,6 +84,10 @@ class Folder:
         return best if (best := self.fit.checkpoint("best")).is_file() else self.fit.checkpoint("last")
 
     @property
+    def rollouts(self) -> Path:
+        return self.path / "rollouts"
+
+    @property
     def verdict(self) -> Path:
         return self.path / "verdict.json"
 

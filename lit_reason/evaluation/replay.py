@@ -37,8 +37,7 @@ class _Stored:
     unsampled: int = 0
 
     def rollout(self) -> Rollout:
-        logprobs = np.full(len(self.tokens), np.nan, np.float32)
-        return Rollout(np.array(self.tokens, np.int32), logprobs, self.stopped, unsampled=self.unsampled)
+        return replace(Rollout.written(np.array(self.tokens, np.int32), self.stopped), unsampled=self.unsampled)
 
 
 @dataclass

@@ -13,7 +13,9 @@ from lit_reason.methods.step import Step
 from lit_reason.records import Group, StepReport
 from lit_reason.rl.losses import Loss
 from lit_reason.rl.micro_batches import TrainingSample, samples_of
+from lit_reason.rl.on_policy_sft import CrossEntropy
 from lit_reason.settings import OptimSettings
+from lit_reason.step.optimizer import USUAL_RATES
 from lit_reason.step.outcomes import outcome_metrics
 
 
@@ -49,7 +51,7 @@ class Method:
     """Subclass it and override `experience`.
 
     Args:
-        steps: The steps that it takes before the next method begins. The last method needs none.
+        steps: The steps that it takes before the next method begins, or the run ends. The last method needs none.
         lr: Its own learning rate, in place of --optim.lr and --optim.target_kl.
     """
 
@@ -57,6 +59,7 @@ class Method:
     lr: float | None = None
     on_policy = True  # its groups are the policy's own rollouts, so the budget may follow them
     needs_reference = False  # it asks the starting model for log-probs
+    usual_rates = USUAL_RATES  # where --optim.lr is null
 
     def __post_init__(self) -> None:
         require(self.steps is None or self.steps >= 1, "--methods.steps must be 1 or more")
@@ -64,6 +67,10 @@ class Method:
 
     def prepare(self, llm: LLM, data: ProblemDataModule) -> None:
         """Read and refuse what can be before any weights are loaded."""
+
+    def prompts(self, configured: int) -> int:
+        """The prompts of one of its steps, given --data.prompts_per_step."""
+        return configured
 
     def experience(self, step: Step) -> Experience:
         raise NotImplementedError
@@ -74,6 +81,14 @@ class Method:
 
     def optim(self, configured: OptimSettings) -> OptimSettings:
         return configured if self.lr is None else replace(configured, lr=self.lr)
+
+
+@dataclass
+class Supervised(Method):
+    """It learns the replies that it gives an advantage of 1."""
+
+    def loss(self, configured: Loss) -> Loss:
+        return CrossEntropy(kl=configured.kl, average="token")
 
 
 def method_at(methods: Sequence[Method], step: int) -> tuple[Method, int]:

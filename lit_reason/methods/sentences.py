@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from lit_reason.grading.thinking import ThinkingMarks
 
 # A model's own longer marks of thinking stand as spaces and a tag.
-_FIXED = re.compile(r"(?s)(?:(?<! ) +)?</?think> *|```.*?(?:```|\Z)|<tool_call>.*?(?:</tool_call>|\Z)|### Problem \d+")
+_FIXED = re.compile(
+    r"(?s)(?:(?<! ) +)?</?think> *|### Problem \d+|(?P<block>```.*?(?:```|\Z)|<tool_call>.*?(?:</tool_call>|\Z))"
+)
 _ITEM = r"(?:(?:Step )?\d+[.:)] +)?"  # its number would be wrong once another item has gone
 _END = r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)[.!?](?=\s+[^\sa-z])|[。！？]|(?=\n)|\Z"
 _SENTENCE = re.compile(rf"(?s){_ITEM}(\S.*?(?:{_END})\s*)")
@@ -21,19 +23,33 @@ class Sentences:
     reply: str
     spans: tuple[tuple[int, int], ...]
     texts: tuple[str, ...]  # each with the spacing after it, and without its number in a list
+    before_last_block: int | None  # how many come before the last block of code or tool call, if there is one
 
     @classmethod
     def of(cls, reply: str, marks: ThinkingMarks) -> Self:
         standard = marks.standardised(reply)
-        fixed = [found.span() for found in _FIXED.finditer(standard)]
-        starts = [0, *(end for _, end in fixed)]
-        ends = [*(start for start, _ in fixed), len(reply)]
+        fixed = list(_FIXED.finditer(standard))
+        starts = [0, *(each.end() for each in fixed)]
+        ends = [*(each.start() for each in fixed), len(reply)]
         found = [
             sentence
             for start, end in zip(starts, ends, strict=True)
             for sentence in _SENTENCE.finditer(standard, start, start + len(standard[start:end].rstrip()))
         ]
-        return cls(reply, tuple(each.span() for each in found), tuple(reply[slice(*each.span(1))] for each in found))
+        blocks = [each.start() for each in fixed if each["block"]]
+        return cls(
+            reply,
+            spans=tuple(each.span() for each in found),
+            texts=tuple(reply[slice(*each.span(1))] for each in found),
+            before_last_block=sum(each.start() < blocks[-1] for each in found) if blocks else None,
+        )
+
+    def first(self, count: int) -> Self:
+        """The reply up to the start of the next sentence."""
+        if count >= len(self.spans):
+            return self
+        reply = self.reply[: self.spans[count][0]].rstrip()
+        return replace(self, reply=reply, spans=self.spans[:count], texts=self.texts[:count])
 
     def only(self, kept: Container[int]) -> str:
         text, run, place = "", "", 0
@@ -44,3 +60,19 @@ class Sentences:
             run += self.texts[number] if number in kept else ""
             place = end
         return text + run.rstrip() + self.reply[place:]
+
+
+@dataclass(frozen=True)
+class ThinkingReply:
+    thinking: Sentences  # with its opening mark, unless the prompt has that
+    closing: str  # the mark, with the spacing around it
+    said: Sentences
+
+    @classmethod
+    def of(cls, reply: str, marks: ThinkingMarks) -> Self | None:
+        """None if there is no sentence of thinking."""
+        before, _, after = marks.standardised(reply).rpartition("</think>")
+        start = len(before.rstrip())
+        end = len(reply) - len(after.lstrip())
+        thinking = Sentences.of(reply[:start], marks)
+        return cls(thinking, reply[start:end], Sentences.of(reply[end:], marks)) if thinking.texts else None

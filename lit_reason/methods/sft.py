@@ -15,12 +15,10 @@ from lit_reason.data.datamodule import ProblemDataModule
 from lit_reason.data.responses import read_responses
 from lit_reason.errors import require
 from lit_reason.llm import LLM
-from lit_reason.methods.method import Experience, Method
+from lit_reason.methods.method import Experience, Supervised
 from lit_reason.methods.step import Step
 from lit_reason.records import Problem, Prompt, Rollout, copy_key
-from lit_reason.rl.losses import Loss
 from lit_reason.rl.micro_batches import samples_of
-from lit_reason.rl.on_policy_sft import CrossEntropy
 from lit_reason.seeds import derive_seed
 from lit_reason.storage.evaluation import read_evaluation
 
@@ -30,7 +28,7 @@ _PLACE = "@reply@"
 
 
 @dataclass
-class SFT(Method):
+class SFT(Supervised):
     """Learn from stored replies to the training problems. A step takes --data.prompts_per_step replies.
 
     Args:
@@ -50,9 +48,6 @@ class SFT(Method):
         require(self._pairs, f"{source} has no finished reply to a training problem: check --methods.replies")
         log.info(f"SFT has {len(self._pairs):,} replies to training problems, of the {len(found):,} in {source}.")
 
-    def loss(self, configured: Loss) -> Loss:
-        return CrossEntropy(kl=configured.kl, average="token")
-
     def experience(self, step: Step) -> Experience:
         llm, collector, first = step.llm, step.collector, step.data.place(step.llm.step)
         pairs = [self._pair(place, step.data.seed) for place in range(first, first + len(step.prompts))]
@@ -61,8 +56,7 @@ class SFT(Method):
             chat = collector.chat([problem])
             tokens = _tokens_of(reply, llm)
             if len(llm.encoder.encode(chat)) + len(tokens) <= llm.source.context_window:
-                rollout = Rollout(tokens, np.full(len(tokens), np.nan, np.float32), stopped=True)
-                fitting.append((Prompt((problem,), seed=0), rollout))
+                fitting.append((Prompt((problem,), seed=0), Rollout.written(tokens, stopped=True)))
         groups = collector.graded(fitting, step.sampling)
         right = [group.correct.all(1).astype(float) for group in groups]
         return Experience(len(pairs), groups, groups, samples_of(groups, right), right)

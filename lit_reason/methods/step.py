@@ -1,23 +1,26 @@
 """All that a method may use in one step."""
 
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from lit_reason.callbacks.budget import CALIBRATION_GROUP_SIZE, BudgetEnforcer
 from lit_reason.callbacks.pass_ratio import PassRatioEMA
 from lit_reason.data.datamodule import ProblemDataModule
+from lit_reason.evaluation.replay import Replay
 from lit_reason.llm import LLM
-from lit_reason.records import Group, Prompt
+from lit_reason.records import Group, Prompt, Rollout
 from lit_reason.rl.advantages import Advantage
 from lit_reason.rl.filters import GroupFilter
 from lit_reason.rl.losses import Loss
 from lit_reason.rl.revisers import Reviser
 from lit_reason.rl.rewards import Reward
 from lit_reason.sampling.sampler import Request, Sampling
-from lit_reason.settings import OptimSettings, RolloutSettings
+from lit_reason.settings import EvalProtocol, OptimSettings, RolloutSettings
 from lit_reason.step.collector import Collector
 from lit_reason.step.lag import Lag
 
@@ -37,6 +40,7 @@ class Training:
     reward: Reward = field(default_factory=Reward)
     advantage: Advantage = field(default_factory=Advantage)
     loss: Loss = field(default_factory=Loss)
+    replay_folder: Path | None = None  # where `compress` keeps rollouts, so that an interruption loses none
 
 
 @dataclass(frozen=True)
@@ -64,14 +68,27 @@ class Step:
         """`sample` is called inside this block, and the policy's own passes outside it."""
         return self.lag.serving(self.llm.step, self._upcoming) if self.lag else self.llm.serving()
 
-    def sample(self, prompts: Sequence[Prompt]) -> list[Group]:
-        """The policy's graded rollouts under the budget. A prompt that leaves no room for the budget is skipped."""
+    def sample(self, prompts: Sequence[Prompt], stored: bool = False) -> list[Group]:
+        """The policy's graded rollouts under the budget. A prompt that leaves no room for the budget is skipped.
+
+        `stored` is for a long first step that needs no log-probs. It takes up what an interrupted run has sampled.
+        """
         size, limit_for = self.settings.rollout.group_size, self.settings.budget.training_limit
-        drawn = self.collector.collect(prompts, size, limit_for, self.sampling, self.lag.sample if self.lag else None)
+        sample = self.lag.sample if self.lag else None
+        if stored and self.settings.replay_folder and not self.llm.step:
+            sample = functools.partial(self._replayed, self.settings.replay_folder)
+        drawn = self.collector.collect(prompts, size, limit_for, self.sampling, sample)
         groups = [group for group in drawn if group]
         if skipped := len(drawn) - len(groups):
             log.warning(f"Skipped {skipped} of {len(drawn)} prompts that leave no room for the budget in the context.")
         return groups
+
+    def _replayed(
+        self, folder: Path, requests: Sequence[Request], sampling: Sampling, progress: Callable[[int], None]
+    ) -> list[list[Rollout]]:
+        protocol = EvalProtocol(temperature=sampling.temperature, top_p=sampling.top_p)
+        found = dict(Replay.of(self.llm, protocol, folder).record(requests, sampling, progress))
+        return [found[index] for index in range(len(requests))]
 
     def sample_freely(self, count: int) -> list[Group]:
         """Groups at the training temperature, under the evaluation limit rather than the budget."""

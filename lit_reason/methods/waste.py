@@ -27,19 +27,52 @@ def filler_words(replies: Iterable[tuple[Problem, str]]) -> set[str]:
     return {word for word, problems in counts.items() if problems >= _FILLER_PROBLEMS}
 
 
-def select(sentences: Sequence[str], problem: Problem, filler: set[str]) -> Selection:
+def statements(sentences: Sequence[str], problem: Problem) -> list[int]:
+    """The sentences that end on the gold's last number, or that hold a gold with no number."""
+    if answer := _numbers(problem.gold)[-1:]:
+        return [number for number, each in enumerate(sentences) if _numbers(each)[-1:] == answer]
+    gold = problem.gold.strip()
+    case = re.IGNORECASE if len(gold) > 1 else re.NOFLAG  # the option A is not the article
+    held = re.compile(rf"(?<![A-Za-z]){re.escape(gold)}(?![A-Za-z])", case)
+    return [number for number, each in enumerate(sentences) if gold and held.search(each)]
+
+
+def arrivals(sentences: Sequence[str], problem: Problem) -> list[int]:
+    """The statements that may be where the answer is found."""
+    stating = statements(sentences, problem)
+    return _working_out(stating, sentences, problem) or stating
+
+
+def select(
+    sentences: Sequence[str], problem: Problem, filler: set[str], before_last_block: int | None = None
+) -> Selection:
+    """For a reply with no thinking."""
     if not sentences:
         return Selection([], 0)
-    answer = _numbers(problem.gold)[-1:]
-    stating = [number for number, each in enumerate(sentences) if answer and _numbers(each)[-1:] == answer]
+    stating = statements(sentences, problem)
+    if not stating and before_last_block is not None:  # the block is the answer
+        return Selection([list(range(before_last_block))], 0)
     closing = max(stating, default=len(sentences) - 1)
+    first = min(_working_out(stating, sentences, problem), default=closing)
+    if 0 in stating and not _numbers(problem.gold):  # all the rest explains an answer that is already given
+        first = 0
     given = _terms(_asked(problem))
-    # A number that the question holds may be only restated, unless the sentence works it out.
-    first = next((number for number in stating if {*answer, *_calculations(sentences[number])} - given), closing)
     working = [*_adding(sentences[: first + 1], given, filler), first]
     kept = _with_facts(working, sentences, given)
     choices = [kept] if first == closing else [kept, [*kept, closing]]
     return Selection(choices, _count_results([sentences[number] for number in working], given))
+
+
+def needed(sentences: Sequence[str], problem: Problem, filler: set[str]) -> list[int]:
+    """The last sentence, and those that lead to it."""
+    given = _terms(_asked(problem))
+    return _with_facts([*_adding(sentences, given, filler), len(sentences) - 1], sentences, given)
+
+
+def _working_out(stating: list[int], sentences: Sequence[str], problem: Problem) -> list[int]:
+    """A number that the question holds may be only restated, unless the sentence works it out."""
+    answer, given = _numbers(problem.gold)[-1:], _terms(_asked(problem))
+    return [number for number in stating if answer and {*answer, *_calculations(sentences[number])} - given]
 
 
 def _adding(sentences: Sequence[str], given: set[str], filler: set[str]) -> list[int]:

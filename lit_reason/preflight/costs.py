@@ -16,9 +16,9 @@ def time_finding(config: Config, trial: Trial, steps: int, validations: int, wor
     seconds = trial.seconds
     data = config.data
     optim = config.optim
-    scale = math.ceil(data.prompts_per_step / world_size) / len(trial.groups)
+    scale = math.ceil(config.prompts_per_step / world_size) / len(trial.groups)
     rounds = 1
-    taught = 1.0 if config.loss.kl else 1 - trial.tied
+    taught = 1.0 if config.loss.kl or not config.uses_rl else 1 - trial.tied
     if config.rollout.dynamic_sampling:
         rounds = min(math.ceil(1 / max(trial.mixed, 1e-9)), config.rollout.max_rounds)
         taught = 1.0
@@ -26,7 +26,7 @@ def time_finding(config: Config, trial: Trial, steps: int, validations: int, wor
     step = {"sampling and grading": seconds["sync"] + rounds * scale * sampling}
     if "learn" in seconds:
         # Passes with no gradient: tied groups, the reference, and the old log-probs of later updates.
-        several = (optim.prompts_per_update or math.inf) < data.prompts_per_step
+        several = config.uses_rl and (optim.prompts_per_update or math.inf) < config.prompts_per_step
         scoring = (1 - taught) + bool(config.loss.kl) + several * taught
         step["learning"] = scale * (taught * seconds["learn"] + scoring * seconds["forward"])
     tokens_per_problem = np.mean([group.lengths for group in trial.free or trial.groups]) / data.problems_per_prompt

@@ -49,7 +49,7 @@ def run_of(config: Config, llm: LLM, hardware: Hardware, sharded: bool, validate
         *(llm.source, config.policy, config.optim, collector.sampler, budget, hardware, sharded),
         reference=config.needs_reference,
         prompt_tokens=min(max(lengths), room),
-        prompts=math.ceil(data.prompts_per_step / hardware.ranks),
+        prompts=math.ceil(config.prompts_per_step / hardware.ranks),
         group_size=config.rollout.group_size,
         evaluated=math.ceil(max(evaluated * data.protocol.samples, calibrated) / hardware.ranks),
     )

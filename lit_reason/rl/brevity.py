@@ -1,4 +1,4 @@
-"""The length reward of the `recommended` recipe: it presses as hard as a problem's pass rate allows.
+"""The length reward of the `brevity` recipe: it presses as hard as a problem's pass rate allows.
 
 saved = clip((the group's mean length - length) / the mean length in the run's first step, -0.5, 0.5)
 R     = correct + weight * pass rate * saved,   with pass rate = (right + 1) / (rollouts + 2)

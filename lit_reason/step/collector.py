@@ -136,6 +136,30 @@ class Collector:
         with self.stages("grade"):
             return self.ranks.map(work, given)
 
+    def forced(
+        self, given: Sequence[tuple[Prompt, Rollout]], times: int, forcing: Forcing, sampling: Sampling
+    ) -> list[Group]:
+        """For each unfinished rollout of one problem, a group of its forced answers, on every rank."""
+
+        def drafts_of(prompt: Prompt, rollout: Rollout) -> list[Draft]:
+            [request] = self.requests([prompt], times, lambda _: 1)
+            [reply] = self._read(reader, prompt, request, [rollout])
+            return [Draft(forcing, reader, self.task_of(prompt.problems[0]), reply, seed) for seed in request.seeds]
+
+        def work(share: Sequence[tuple[Prompt, Rollout]]) -> list[Group]:
+            drafts = list(itertools.starmap(drafts_of, share))
+            asked = {draft: request for draft in itertools.chain(*drafts) if (request := draft.next_request())}
+            with self.stages("sample"):
+                progress = functools.partial(self._progress, len(asked))
+                endings = self.sampler.sample(list(asked.values()), sampling, progress)
+            for draft, ending in zip(asked, endings, strict=True):
+                draft.add(ending)
+            with self.stages("grade"):
+                return list(self.grade([[draft.reply for draft in own] for own in drafts], drafts=False))
+
+        reader = ReplyReader(self.encoder, sampling.stop_ids, lenient=False)
+        return self.ranks.map(work, given)
+
     def revise(self, groups: Sequence[Group], reviser: Reviser, budget: int, sampling: Sampling) -> list[Group]:
         """Each group as the reviser leaves it, on every rank."""
 

@@ -18,9 +18,11 @@ from lit_reason.storage.shard_files import StoredTensor
 
 log = logging.getLogger(__name__)
 
+USUAL_RATES = (1e-6, 1e-5)  # for all weights, and for an adapter
 
-def peak_rate(settings: OptimSettings, policy: Policy) -> float:
-    return settings.lr if settings.lr is not None else 1e-5 if policy.lora_config else 1e-6
+
+def peak_rate(settings: OptimSettings, policy: Policy, usual: tuple[float, float] = USUAL_RATES) -> float:
+    return usual[bool(policy.lora_config)] if settings.lr is None else settings.lr
 
 
 def build_optimizer(settings: OptimSettings, policy: Policy) -> Optimizer:

@@ -63,7 +63,7 @@ def plan_of(config: Config, stored: Path) -> Plan:
     if not config.sampler.needs_weights:
         command.append(f"--sampler={BuiltinSampler.__module__}.{BuiltinSampler.__name__}")
     budget = None if config.budget.tokens == "auto" else config.budget.fixed or config.budget.eval_tokens
-    rollouts = config.data.prompts_per_step * config.rollout.group_size
+    rollouts = config.prompts_per_step * config.rollout.group_size
     return Plan(config.trainer["max_steps"], rollouts, config.data.problems_per_prompt, budget, shlex.join(command))
 
 

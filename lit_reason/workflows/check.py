@@ -67,7 +67,8 @@ def check(config: Config, settings: CheckSettings) -> Iterator[findings.Finding]
         llm = llm.loaded(machine.device, machine.dtype, learns=True).trained(config.checkpoint_path)
         trial = run_trial(Step(replace(llm, step=step), [], data, config, steps), settings.prompts, machine.world_size)
         yield findings.reply_finding(trial)
-        yield findings.signal_finding(trial, config.rollout.dynamic_sampling)
+        if config.uses_rl:
+            yield findings.signal_finding(trial, config.rollout.dynamic_sampling)
         yield findings.budget_finding(trial)
         yield from findings.audit_findings(collector, sets, trial.groups)
         if waits:

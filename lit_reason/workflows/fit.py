@@ -81,7 +81,8 @@ def _open_run(module: ReasoningModule, trainer: Trainer, stage: str) -> None:
     start, describes_run = config.start, True
     if start and stage == "fit":
         done = start.step >= trainer.max_steps
-        log.info(f"Resuming after step {start.step}{': raise --trainer.max_steps to train on' if done else ''}.")
+        limit = "--methods.steps" if start.step >= config.last_step else "--trainer.max_steps"
+        log.info(f"Resuming after step {start.step}{f': raise {limit} to train on' if done else ''}.")
         # If nothing will be made, config.yaml goes on describing what was.
         describes_run = kept_step is None or not (done and (start.validated or not trainer.limit_val_batches))
         # Training it on under other settings makes another model, which must not replace the only copy of this one.

@@ -10,6 +10,7 @@ from lit_reason.analysis.pairing import pair
 from lit_reason.analysis.scores import score
 from lit_reason.analysis.wording import token_words
 from lit_reason.compression.folder import JUDGING_PARTS
+from lit_reason.compression.recipe import BREVITY, RECOMMENDED
 from lit_reason.compression.rounds import disagreement, plan_rounds
 from lit_reason.compression.sizes import Size
 from lit_reason.evaluation.evaluator import evaluate
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 LOWER_STRENGTHS = (0.8, 0.6, 0.4, 0.2)
 _WORTH_JUDGING = 0.97  # times the tokens to beat: a smaller saving is mostly noise
+_NO_SAVING = "no checkpoint saved tokens and held on the validation set"
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def choose(job: Job) -> None:
     elif _beats(last, None):
         state.unjudged = f"on the validation set {last.rejected}, and no lower strength both held and saved tokens"
     else:
-        state.unjudged = "no checkpoint saved tokens and held on the validation set"
+        state.unjudged = _NO_SAVING
     settled = chosen or last
     state.checkpoint = settled.checkpoint.stem
     state.strength = settled.strength
@@ -121,7 +123,9 @@ def _rounds(job: Job, chosen: Trial) -> list[dict[str, float]]:
 def choice_note(job: Job) -> str:
     step = read_checkpoint(job.folder.checkpoint)["global_step"]
     if job.state.unjudged:
-        return f"Nothing was put on the test set. These are the figures of step {step} on the validation set."
+        note = f"Nothing was put on the test set. These are the figures of step {step} on the validation set."
+        pruned_little = job.settings.method == RECOMMENDED and job.state.unjudged == _NO_SAVING
+        return f"{note} To press harder, try --config {BREVITY}." if pruned_little else note
     if job.state.strength == 1:
         return f"Step {step} was chosen on the validation set."
     return (

@@ -127,7 +127,7 @@ def _evaluate(job: Job, model: Model, suites: dict[Path, Suite], alternative: Al
     if not (wanted := [folder for folder in suites if not models.is_evaluated(folder)]):
         return
     with model() as llm:
-        replay = Replay.of(llm, job.suite.protocol, job.folder.path / "rollouts")
+        replay = Replay.of(llm, job.suite.protocol, job.folder.rollouts)
         stream = replay.cut if alternative.limit else replay.record  # forcing reuses the starting model's rollouts
         for folder in wanted:
             log.info(f"Evaluating {folder.relative_to(job.folder.path)}")

@@ -34,11 +34,11 @@ _FEWEST_JUDGED = 32  # problems, however short the time
 
 def train(job: Job) -> None:
     folder = job.folder.fit.path
-    job.claim("fit")
+    job.claim("fit", "rollouts")
     job.state.judged_replies, costs, tokens = Ranks.on_first(lambda: _plan(job))
     free_memory()
     start = find_start("last", folder, training=True)
-    config = replace(job.in_folder(folder), start=start, resumes_last=True)
+    config = replace(job.in_folder(folder), start=start, resumes_last=True, replay_folder=job.folder.rollouts)
     config.checkpoint.how_to_go_on = "If the command ends here, run it again to go on."
     deadline = Deadline(job.clock, costs, tokens)
     module, trainer = fit.build(config, "fit", [deadline])
@@ -47,7 +47,8 @@ def train(job: Job) -> None:
             write(lambda: shutil.copytree(job.folder.base, module.run.evaluation(0), dirs_exist_ok=True))
         try:
             fit.run_loop(module, trainer, "fit")
-            why = "which is the limit of --trainer.max_steps"
+            is_whole = trainer.global_step == config.last_step
+            why = "which is all that its method takes" if is_whole else "which is the limit of --trainer.max_steps"
             why = "to leave time to judge" if deadline.reached else why
             why = "as it had stopped gaining" if config.plateau.is_flat else why
         except Stalled as stop:  # what it has learned so far is still judged
