@@ -15,7 +15,7 @@ from pathlib import Path
 from lit_reason import compress
 from lit_reason.errors import UserError
 
-CHEAP = ["--optim.lr=0", "--trainer.max_steps=2", "--baselines.allowance=1", "--trainer.enable_progress_bar=false"]
+CHEAP = ["--optim.lr=0", "--trainer.max_steps=1", "--baselines.allowance=1", "--trainer.enable_progress_bar=false"]
 
 
 def main(argv: list[str]) -> int:

@@ -35,6 +35,7 @@ EVALUATING = ["--budget.eval_tokens=32", "--trainer.accelerator=cpu"]
 TRAINING = [*EVALUATING, "--budget.tokens=24", "--data.prompts_per_step=4", "--rollout.group_size=4"]
 FREE = ["--baselines.limits=[1]", "--baselines.problems_per_prompt=[]", "--baselines.allowance=1"]
 LEARNING = ["--trainer.max_steps=4", "--trainer.val_check_interval=4", "--optim.lr=0.02", "--margin=0.3"]
+NOT_PRUNED = ("--config", "--task.tools", "--task.environment")
 TOY_SIZE = {
     "compress": [*TRAINING, *FREE, *LEARNING, "--general_instructions=false"],
     "fit": [*TRAINING, "--trainer.max_steps=1"],
@@ -78,8 +79,10 @@ def run_command(command, *flags):
         return with_command(lambda caller, _: caller.ask("What is 3 + 4?"), *flags, *EVALUATING)
     if command == "verify":
         return verify(*flags)
+    is_default = command == "compress" and not any(flag.startswith(NOT_PRUNED) for flag in flags)
+    fewer = ["--methods.problems=8"] if is_default or "recommended" in flags else []
     try:
-        main([command, *flags, *TOY_SIZE.get(command, [])])
+        main([command, *flags, *TOY_SIZE.get(command, []), *fewer])
     except SystemExit as stop:  # toys that were trained for one step may get any verdict
         may_be_unshown = command == "compare" or any(flag.startswith("--task.environment") for flag in flags)
         assert may_be_unshown and stop.code in (3, 4), f"lit-reason {command} {' '.join(flags)}"

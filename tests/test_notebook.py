@@ -12,7 +12,7 @@ from tests.tiny import CHAT_TEMPLATE
 
 ROOT = Path(__file__).parents[1]
 # The toy learns each country apart, so a step must meet nearly all ten.
-TOY = ["--trainer.max_steps=6", "--data.prompts_per_step=32", "--budget.eval_tokens=32", "--baselines.allowance=1"]
+TOY = ["--methods.problems=64", "--optim.lr=0.01", "--budget.eval_tokens=32", "--baselines.allowance=1"]
 
 
 def read_notebook():
@@ -23,9 +23,9 @@ def read_notebook():
 def save_geographer(folder, cities):
     """A model that dawdles and then names the right country. Its chat template looks the city up for it."""
     follows, lookup = {}, ""
-    for n, (country, own) in enumerate(cities.items()):
-        follows |= {f"hmm{n} ": {f"hmm{n} ": 0.7, country: 0.3}, country: {"<|end|>": 1.0}}
-        lookup += f"{{% for city in {own} if city in messages[-1].content %}}hmm{n} {{% endfor %}}"
+    for n, (country, own) in zip("abcdefghij", cities.items(), strict=True):
+        follows |= {f"hmm{n}\n": {f"hmm{n}\n": 0.7, country: 0.3}, country: {"<|end|>": 1.0}}
+        lookup += f"{{% for city in {own} if city in messages[-1].content %}}hmm{n}\n{{% endfor %}}"
     save_chain(folder, {"<|end|>": 1.0}, follows)
     template = f"{CHAT_TEMPLATE}{{% if add_generation_prompt %}}{lookup}{{% endif %}}"
     (folder / "chat_template.jinja").write_text(template)

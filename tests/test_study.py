@@ -101,14 +101,14 @@ def test_bad_flags_are_refused(flag, message):
 def test_a_short_study_shortens_the_model_and_goes_on_where_it_stopped(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     sizes = ["--teaching-steps=600", "--training-tokens=60000", "--problems-per-level=10"]
-    flags = ["--seeds=0", "--recipes=recommended", "--jobs=1", f"--output={tmp_path}", *sizes]
+    flags = ["--seeds=0", "--recipes=brevity", "--jobs=1", f"--output={tmp_path}", *sizes]
     study.main(flags)
     summary = (tmp_path / "summary.csv").read_text()
     base, trained = csv.DictReader(summary.splitlines())
     assert list(base) == ["recipe", "seed", "accuracy", "tokens_per_problem"]
-    assert (base["recipe"], trained["recipe"]) == ("base", "recommended")
+    assert (base["recipe"], trained["recipe"]) == ("base", "brevity")
     assert float(trained["tokens_per_problem"]) < 0.85 * float(base["tokens_per_problem"])
-    run = tmp_path / "runs" / "recommended-seed-0"
+    run = tmp_path / "runs" / "brevity-seed-0"
     rows = read_metrics(run / "fit")
     tokens = [row.get("train/completion_tokens", 0) + 50 * row.get("val/tokens_per_problem", 0) for row in rows]
     assert sum(tokens[:-1]) < 60000 + 50 * rows[-2].get("val/tokens_per_problem", 0) and sum(tokens) >= 60000

@@ -1,5 +1,6 @@
 """Which sentences of a right reply are waste: those that add nothing, and those after the answer."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,10 +12,11 @@ _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _WORD = re.compile(r"[\u2e80-\U0003ffff]|[^\W\d\u2e80-\U0003ffff]+")  # Chinese and Japanese have no spaces
 _RESULT = re.compile(r"=(?= ?\d)")
 _FILLER_PROBLEMS = 2
+_OPENINGS = (1 / 4, 1 / 2)  # of a reply
 
 
 class Selection(NamedTuple):
-    choices: list[list[int]]  # of sentences to keep. The second is for a task that reads only a closing answer
+    choices: list[list[int]]  # of sentences to keep, for the task to try in turn
     results: int  # the numbers that the reply works out, up to its answer
 
 
@@ -54,12 +56,12 @@ def select(
         return Selection([list(range(before_last_block))], 0)
     closing = max(stating, default=len(sentences) - 1)
     first = min(_working_out(stating, sentences, problem), default=closing)
-    if 0 in stating and not _numbers(problem.gold):  # all the rest explains an answer that is already given
-        first = 0
     given = _terms(_asked(problem))
     working = [*_adding(sentences[: first + 1], given, filler), first]
     kept = _with_facts(working, sentences, given)
     choices = [kept] if first == closing else [kept, [*kept, closing]]
+    if not _numbers(problem.gold):
+        choices = [*_openings(stating, closing), *choices]
     return Selection(choices, _count_results([sentences[number] for number in working], given))
 
 
@@ -67,6 +69,14 @@ def needed(sentences: Sequence[str], problem: Problem, filler: set[str]) -> list
     """The last sentence, and those that lead to it."""
     given = _terms(_asked(problem))
     return _with_facts([*_adding(sentences, given, filler), len(sentences) - 1], sentences, given)
+
+
+def _openings(stating: list[int], closing: int) -> list[list[int]]:
+    """A reply may give its answer first, and then explain it. Where no sentence states the gold, the task must tell."""
+    if stating:
+        return [[0]] if stating[0] == 0 < closing else []
+    counts = sorted({1, *(math.ceil(share * closing) for share in _OPENINGS)})
+    return [list(range(count)) for count in counts if 0 < count <= closing]
 
 
 def _working_out(stating: list[int], sentences: Sequence[str], problem: Problem) -> list[int]:

@@ -51,6 +51,7 @@ def run(folder: Path, toy: bool) -> bool:
     data.write_text("".join(json.dumps(teaching.problem(box)) + "\n" for box in range(60 if toy else 3000)))
     command = [
         "compress",
+        "--config=brevity",  # it takes many steps, and finds its own rate
         *(_TOY if toy else _FULL).split(),
         f"--policy.name={teaching.teach(folder / 'model', lesson, device_of(toy))}",
         f"--data.train={data}",

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 
 BASE = "base"
+_SIZES_OF_RL = ("--optim.prompts_per_update=null", "--rollout.group_size=8")
 SHARED_FLAGS = (
     "--optim.warmup_steps=0",
-    "--optim.prompts_per_update=null",
-    "--rollout.group_size=8",
     "--rollout.max_rounds=1",  # refilling would leave DAPO's arms fewer updates for the same tokens
     "--pass_ratio.start=first",
     "--pass_ratio.decay=0.9",
@@ -34,7 +33,7 @@ class Arm:
     knob: Knob | None = None
     scaled: bool = False  # also evaluated at N = 1 to 5
     validates: bool = False  # as it trains, out of its own tokens; its best checkpoint is then the one evaluated
-    share: float = 1.0  # of the training tokens
+    sizes: tuple[str, ...] = _SIZES_OF_RL
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -68,8 +67,7 @@ _BCR = Arm("bcr", "bcr", _THREES, _limit(225, 3), scaled=True)
 _DEEPCOMPRESS = Arm("deepcompress", "deepcompress", _ALONE, _alpha(1))
 # No rollout of a group of 8 can lie 3 standard deviations out, and KL-Cov needs a second update.
 _DOT = (*_ALONE, "--rollout.group_size=16", "--data.prompts_per_step=6", "--optim.prompts_per_update=3")
-_OWN_SIZES = ("--rollout.group_size=2", "--optim.prompts_per_update=8", "--trainer.max_steps=1")  # those of `prune`
-_RECOMMENDED = Arm("recommended", "recommended", (_TWELVE,), validates=True)
+_BREVITY = Arm("brevity", "brevity", (_TWELVE,), validates=True)
 _ALIKE = "{class_path: lit_reason.rl.brevity.Brevity, init_args: {weight: 1.5, by_pass_rate: false}}"
 _ABLATIONS = {
     "no_pass_rate": f"--reward.terms=[{_ALIKE}]",
@@ -97,10 +95,9 @@ _ARMS = (
     Arm("combined", "combined", (*_BCR.flags, _DEEPCOMPRESS.flags[-1])),
     Arm("bcr_guarded", "bcr", (*_THREES, "--budget.tokens=auto", "--budget.tighten=true")),
     Arm("bcr_lag", "bcr", (*_BCR.flags, "--rollout.lag=1", "--sampler=studying.detached.DetachedSampler")),
-    Arm("prune", "prune", _OWN_SIZES),
-    _RECOMMENDED,
-    replace(_RECOMMENDED, name="recommended_half", share=0.5),
-    replace(_RECOMMENDED, name="recommended_lag", fixed=(_TWELVE, "--rollout.lag=1")),
-    *(replace(_RECOMMENDED, name=f"recommended_{name}", fixed=(_TWELVE, flag)) for name, flag in _ABLATIONS.items()),
+    _BREVITY,
+    replace(_BREVITY, name="brevity_lag", fixed=(_TWELVE, "--rollout.lag=1")),
+    *(replace(_BREVITY, name=f"brevity_{name}", fixed=(_TWELVE, flag)) for name, flag in _ABLATIONS.items()),
+    Arm("recommended", "recommended", sizes=()),
 )
 ARMS = {arm.name: arm for arm in _ARMS}

@@ -122,8 +122,8 @@ CLAIMS = {
             above=True,
             bound=10,
         ),
-        _tokens("recommended_half", "bcr"),
-        _points("recommended_half", "bcr", bound=-_MARGIN),  # or a collapse would count as a saving
+        _tokens("recommended", "bcr"),
+        _points("recommended", "bcr", bound=-_MARGIN),  # or a collapse would count as a saving
     ),
 }
 

@@ -24,11 +24,12 @@ def train_and_evaluate(study: Study, arm: Arm, seed: int) -> None:
     folder, model = study.run(arm.name, seed), f"--policy.name={study.model}"
     common = (f"--seed_everything={seed}", *_FAST)
     if arm.name != BASE:
-        tokens = round(arm.share * study.training_tokens)
+        tokens = study.training_tokens
         allowance = {"class_path": "studying.allowance.TokenAllowance", "init_args": {"tokens": tokens}}
         val = study.problems("val") if arm.validates else "null"
         data = (f"--data.train={study.problems('train')}", f"--data.val={val}", "--ckpt_path=last")
-        flags = (f"--config={arm.config}", *SHARED_FLAGS, *arm.flags, f"--trainer.callbacks+={json.dumps(allowance)}")
+        flags = (f"--config={arm.config}", *SHARED_FLAGS, *arm.sizes, *arm.flags)
+        flags += (f"--trainer.callbacks+={json.dumps(allowance)}",)
         _finish("fit", folder / "fit", *flags, model, *data, *common)
         best, last = map(RunFolder(folder / "fit").checkpoint, ("best", "last"))
         model = f"--ckpt_path={best if best.exists() else last}"

@@ -13,11 +13,11 @@ from studying.measures import PARTS, Results, forcing_curve
 from studying.task import LEVELS
 
 _PALETTE = "k C0 C1 C2 C4 C5 C6 C8 C9 navy darkslategrey tan lightsteelblue #637939 orchid teal olive grey gold crimson"
-_PLOTTED = [arm for arm in ARMS if not arm.startswith("recommended_")]
+_PLOTTED = [arm for arm in ARMS if not arm.startswith("brevity_")]
 _COLOURS = dict(zip(_PLOTTED, _PALETTE.split(), strict=True))
 _MARKERS = dict(zip(_PLOTTED, "XosDv^<Pp>hd8HosDvP*", strict=True))
 _FAMILIES = {
-    "on GRPO": ("grpo", "hard_cap", "length_penalty", "bcr", "shorter_wins", "on_policy_sft", "recommended"),
+    "on GRPO": ("grpo", "hard_cap", "length_penalty", "bcr", "shorter_wins", "on_policy_sft", "brevity"),
     "on DAPO": ("dapo", "fixed_penalty", "fixed_bonus", "deepcompress", "dler", "dot"),
 }
 _CURVES = {"train/accuracy": "accuracy", "train/tokens_per_problem": "tokens a problem", "train/entropy": "entropy"}

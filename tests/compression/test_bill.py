@@ -15,7 +15,7 @@ from tests.analysis.conftest import rows_of, settings_of
 
 def test_steps_on_stored_replies_take_time_but_sample_nothing():
     flags = ["--trainer.max_steps=10", "--data.prompts_per_step=3", "--rollout.group_size=4", "--budget.tokens=500"]
-    config = _parse(["compress", "--policy.name=any", "--data.train=any.csv", *flags])[0]
+    config = _parse(["compress", "--config=brevity", "--policy.name=any", "--data.train=any.csv", *flags])[0]
     config = replace(config, methods=[SFT(steps=6), RL()])
     sets = {"sums": rows_of([True, False], 100)}
     base = score(Evaluation(settings_of(sets), sets))

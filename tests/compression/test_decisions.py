@@ -20,6 +20,7 @@ from lit_reason.records import Problem
 from lit_reason.settings import EvalProtocol
 from lit_reason.workflows.compressing.job import Job
 from tests.guesser import save_problems
+from tests.runs.test_released import RELEASED
 
 
 def problems(numbers, text="What is {}?"):
@@ -145,6 +146,26 @@ def test_the_order_of_settings_and_no_model_or_data_by_default(tiny_llama, tmp_p
 def flags(tiny_llama, tmp_path):
     data = save_problems(tmp_path / "sums.jsonl", 30)
     return [f"--policy.name={tiny_llama}", f"--data.train={data}", "--trainer.accelerator=cpu"]
+
+
+@pytest.mark.parametrize(
+    ("given", "why"),
+    [
+        (["--task.tools=tests.episodes.world.TOOLS"], "cannot shorten episodes"),
+        (["--config=recommended", "--data.problems_per_prompt=2"], "cannot pack problems"),
+        (["--reward.length_penalty=1"], "is no RL, and you have set --reward.length_penalty"),
+        ([f"--output={RELEASED / 'compress-interrupted'}"], "is not what this folder has trained with"),
+    ],
+)
+def test_brevity_trains_where_pruning_cannot(flags, given, why):
+    config, settings = parsed(*flags, *given)
+    assert settings.method == f"brevity, as recommended {why}"
+    assert config.uses_rl and config.optim.target_kl
+
+
+def test_pruning_has_its_own_size_on_any_hardware(flags):
+    config, settings = parsed(*flags, "--config=cpu", "--trainer.max_steps=16", "--data.problems_per_prompt=1")
+    assert (settings.method, config.prompts_per_step, config.trainer["max_steps"]) == ("recommended", 256, 1)
 
 
 @pytest.mark.parametrize("names", [["bcr"], ["recommended", "copy.yaml"]])

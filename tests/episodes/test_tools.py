@@ -8,9 +8,11 @@ from collections import Counter
 from random import randrange
 
 import httpx
+import networkx
 import numpy as np
 import psutil
 import pytest
+from scipy import stats
 
 from lit_reason.errors import UserError
 from lit_reason.evaluation.replay import Replay
@@ -167,7 +169,8 @@ def test_an_answer_in_an_episode_that_was_cut_off_does_not_count(task, ending, m
 @pytest.mark.parametrize("is_async", [False, True])
 def test_resets_that_overlap_draw_the_same_task_for_a_group_and_for_both_models(is_async):
     def draw():
-        return f"{random.random()} {randrange(10**9)} {np.random.randint(10**9)} "
+        others = stats.norm.rvs(), np.random.ranf(), networkx.gnp_random_graph(6, 0.5).edges
+        return f"{others} {random.random()} {randrange(10**9)} {np.random.randint(10**9)} "
 
     class Slow:
         together = threading.Barrier(4)
@@ -194,7 +197,12 @@ def test_resets_that_overlap_draw_the_same_task_for_a_group_and_for_both_models(
 
     def expected(seed):
         plain, numeric = random.Random(seed), np.random.RandomState(seed)
-        return "".join(f"{plain.random()} {plain.randrange(10**9)} {numeric.randint(10**9)} " for _ in range(2))
+        text = ""
+        for _ in range(2):
+            graph = networkx.gnp_random_graph(6, 0.5, seed=plain)
+            others = stats.norm.rvs(random_state=numeric), numeric.random_sample(), graph.edges
+            text += f"{others} {plain.random()} {plain.randrange(10**9)} {numeric.randint(10**9)} "
+        return text
 
     task = make_task("number", environment=Waiting if is_async else Slow)
     rolls = []

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from lit_reason.kernels.linear import Adapter, Linears, multiply
+from lit_reason.kernels.linear import Adapter, Linears, in_integers, multiply
 
 pytestmark = pytest.mark.usefixtures("each_build")
 TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -81,3 +81,21 @@ def test_a_matrix_that_is_given_new_memory_is_followed():
     assert linears.forward(torch.ones(1, 1))[0][0].item() == 2
     weight.data, up.data = torch.full((1, 1), 3, dtype=torch.bfloat16), torch.full((1, 1), 4.0)
     assert linears.forward(torch.ones(1, 1))[0][0].item() == 7
+
+
+@pytest.mark.parametrize("dtype", TYPES[1:])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(8, 32, 1), (13, 2080, 23), (101, 64, 7)])
+def test_products_in_integers_are_finer_than_bf16_and_never_overflow(dtype, rows, depth, columns):
+    torch.manual_seed(0)
+    left, right = inside_nan(rows, depth)[0], inside_nan(depth, columns, dtype, turned=True)[0]
+    left[0] = 1e6 * right[:, 0].float()  # the largest sum that there can be
+    left[1, 5] = 1e9  # and the largest entry
+    left[2] = 0
+    out, frame = inside_nan(rows, columns)
+    with in_integers():
+        multiply(out, left, right, scale=0.5)
+    exact = 0.5 * left.double() @ right.double()
+    usual = 0.5 * left.double().norm(dim=1)[:, None] * right.double().norm(dim=0) / depth**0.5
+    assert ((out - exact).abs() <= 2**-8 * usual).all()
+    assert frame.isnan().sum() == frame.numel() - out.numel()
+    assert_close(multiply(out, left, right, scale=0.5)[3:], exact[3:])  # float32 again, outside the block

@@ -5,9 +5,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from lit_reason.grading.thinking import ThinkingMarks
-from lit_reason.methods.sentences import Sentences
+from lit_reason.methods.cuts import Cut, Thought, find_cuts
+from lit_reason.methods.sentences import Sentences, ThinkingReply
 from lit_reason.methods.waste import filler_words, select
-from lit_reason.records import Problem, Rollout
+from lit_reason.records import Problem, Prompt, Rollout
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.step.learner import Learner
 from tests.runs.workshop import fit, furnish
@@ -61,7 +62,10 @@ def test_filler_is_what_the_model_brings_to_several_problems():
         ("3", ["Ann sells 3.", "So 6 - 3 = 3.", "So 3."], [[0, 1], [0, 1, 2]], 1),  # the question holds the answer
         ("7", ["So 6 - 3 = 3.", "So 3 + 4 = 7."], [[0, 1]], 2),  # a step with no new number
         ("1000", ["It is 1,000.", "Thanks."], [[0]], 1),
-        ("yes", ["So yes?", "Glass breaks.", "Nice day.", "Glass, so yes."], [[0, 1, 3]], 0),
+        ("yes", ["So yes?", "Glass breaks.", "Nice day.", "Glass, so yes."], [[0], [0, 1, 3]], 0),
+        ("yes", ["Glass breaks.", "Nice day.", "Glass, so YES.", "Her eyes."], [[0, 2]], 0),
+        ("A", ["It is a jar.", "So A.", "It has a lid."], [[0, 1]], 0),  # an article is no answer
+        ("", ["Japan.", "So.", "So.", "So.", "Bye."], [[0], [0, 1], [4]], 0),  # only the task can tell
         ("7", [], [], 0),
     ],
 )
@@ -69,10 +73,85 @@ def test_working_stays_and_what_follows_the_answer_goes(gold, sentences, choices
     assert select(sentences, Problem("Ann has 6 jars, buys 4 and sells 3.", gold), {"so"}) == (choices, results)
 
 
+def test_a_block_of_code_ends_a_reply_that_states_no_answer():
+    sentences = Sentences.of("Sort it.\n```python\nx = 1\n```\nThis sorts. Enjoy!", MARKS)
+    [kept], _ = select(sentences.texts, Problem("Sort.", ""), set(), sentences.before_last_block)
+    assert sentences.only(kept).rstrip() == "Sort it.\n```python\nx = 1\n```"
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ("<think>\n", "\n</think>\n\n"),
+        ("", "</think>"),  # the prompt has opened it
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ],
+)
+def test_a_cut_takes_the_rest_of_the_thinking_with_its_code(opening, closing):
+    reply = ThinkingReply.of(f"{opening}A. B.\n\nC.\n```\nx\n```{closing}D. E.", MARKS)
+    assert (reply.thinking.first(2).reply, reply.closing, reply.said.reply) == (f"{opening}A. B.", closing, "D. E.")
+    assert reply.thinking.first(0).reply == opening.rstrip()
+
+
+@pytest.mark.parametrize("reply", ["A. B.", "<think>\n\n</think>\n\nA."])
+def test_a_reply_may_have_no_thinking(reply):
+    assert ThinkingReply.of(reply, MARKS) is None
+
+
+@pytest.mark.parametrize(
+    ("gold", "solved", "right_from", "cut", "tried"),
+    [
+        ("7", True, 0, Cut(2, is_easy=True), [0]),
+        ("7", False, 0, Cut(2, is_easy=False), [2]),  # a problem that is sometimes failed is not easy
+        ("7", True, 3, Cut(4, is_easy=False), [0, 2, 4]),  # the first 7 was a guess
+        ("7", True, 5, Cut(8, is_easy=False), [0, 2, 4]),
+        ("", True, 2, Cut(2, is_easy=False), [0, 1, 2]),  # at an eighth, a quarter and a half
+    ],
+)
+def test_thinking_ends_at_the_first_place_where_a_forced_answer_is_right(gold, solved, right_from, cut, tried):
+    thinking, seen = Sentences.of("A. Try 7. B. So 7. C. D. E. F.", MARKS), []
+
+    def forced_right(begun):
+        seen.extend(text.count(".") for _, text in begun)
+        return [text.count(".") >= right_from for _, text in begun]
+
+    thought = Thought(Prompt((Problem("How many?", gold),), seed=0), thinking, solved)
+    assert find_cuts({0: thought, 1: thought}, forced_right) == {0: cut, 1: cut}
+    assert seen == tried
+
+
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return furnish(tmp_path, max_position_embeddings=512)
+
+
+@pytest.fixture
+def learn_from(config, monkeypatch):
+    """What a run learns from the replies. `forced` gives the ending after a text."""
+    tokenizer, taught, real_learn = AutoTokenizer.from_pretrained("model"), [], Learner.learn
+    (config.parent / "one.jsonl").write_text('{"question": "Add 2 and 3, and take 1 away.", "answer": "4"}')
+
+    def learn(self, groups, budget):
+        taught.extend(tokenizer.decode(each.rollout.tokens[:-1]) for group in groups for each in group if each.teaches)
+        return real_learn(self, groups, budget)
+
+    def run(task, replies, forced=None):
+        def rollout(text, sampling):
+            return Rollout.written(np.array([*tokenizer.encode(text), min(sampling.stop_ids)], np.int32), stopped=True)
+
+        def sample(self, requests, sampling, progress):
+            texts = [replies if each.seeds[1:] else [forced(tokenizer.decode(each.prompt_tokens))] for each in requests]
+            return [[rollout(text, sampling) for text in own] for own in texts]
+
+        monkeypatch.setattr(BuiltinSampler, "sample", sample)
+        flags = ["--config=recommended", "--policy.name=model", f"--task={task}", "--data.train=one.jsonl"]
+        flags += ["--data.val=null", "--budget.tokens=200", "--methods.problems=1", "--optim.prompts_per_update=1"]
+        assert [row["train/updates"] for row in read_metrics(fit(config, "run", *flags))] == [len(taught)]
+        return sorted(taught)
+
+    monkeypatch.setattr(Learner, "learn", learn)
+    return run
 
 
 WORDY = "Let me see. The sum is 5. Nice. From 5 we get 4. So \\boxed{4}. Thanks!"
@@ -87,21 +166,20 @@ WORDY = "Let me see. The sum is 5. Nice. From 5 we get 4. So \\boxed{4}. Thanks!
         ("number", ["It is 7."] * 2, []),
     ],
 )
-def test_the_shortest_right_form_is_learned_and_thrice_if_it_has_steps(config, monkeypatch, task, replies, learned):
-    tokenizer, taught, real_learn = AutoTokenizer.from_pretrained("model"), [], Learner.learn
-    (config.parent / "one.jsonl").write_text('{"question": "Add 2 and 3, and take 1 away.", "answer": "4"}')
+def test_the_shortest_right_form_is_learned_and_thrice_if_it_has_steps(learn_from, task, replies, learned):
+    assert learn_from(task, replies) == learned
 
-    def sample(self, requests, sampling, progress):
-        tokens = [np.array([*tokenizer.encode(reply), min(sampling.stop_ids)], np.int32) for reply in replies]
-        return [[Rollout(each, np.zeros(len(each), np.float32), True) for each in tokens] for _ in requests]
 
-    def learn(self, groups, budget):
-        taught.extend(tokenizer.decode(each.rollout.tokens[:-1]) for group in groups for each in group if each.teaches)
-        return real_learn(self, groups, budget)
-
-    monkeypatch.setattr(BuiltinSampler, "sample", sample)
-    monkeypatch.setattr(Learner, "learn", learn)
-    flags = ["--config=prune", f"--task={task}", "--data.train=one.jsonl", "--data.val=null", "--budget.tokens=200"]
-    run = fit(config, "run", *flags, "--data.prompts_per_step=1", "--optim.prompts_per_update=1")
-    assert sorted(taught) == learned
-    assert [row["train/updates"] for row in read_metrics(run)] == [len(learned)]
+@pytest.mark.parametrize(
+    ("needs", "thinking"),
+    [
+        ("", "The sum is 5. From 5 we get 4."),
+        ("get 4", "Let me see. The sum is 5. Nice. From 5 we get 4."),
+        ("So 4", "Let me see. The sum is 5. Nice. From 5 we get 4. Or 6? So 4."),
+        ("Sure", "Let me see. The sum is 5. Nice. From 5 we get 4. Or 6? So 4. Sure."),
+    ],
+)
+def test_sentences_of_thinking_go_only_if_the_model_is_right_without_them(learn_from, needs, thinking):
+    reply = "<think>Let me see. The sum is 5. Nice. From 5 we get 4. Or 6? So 4. Sure.</think>First add. It is 4."
+    learned = learn_from("number", [reply] * 2, forced=lambda text: " 4." if needs in text else " 9.")
+    assert learned == [f"<think>{thinking}</think>It is 4."] * 2

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from peft import PeftModel
@@ -54,10 +55,10 @@ def test_samples_logprobs_and_gradients_are_the_plain_models(model_type, checkpo
     assert policy.fused and not BuiltinSampler().merges(policy)
     assert {w.dtype for w in policy.parameters() if w.dim() == 2 and not w.requires_grad} == {dtype}
 
-    sampled = sample(policy, requests(), temperature=0.7, max_rollouts=4)
+    sampled = sample(policy, requests(limit=6), temperature=0.7, max_rollouts=4)
     assert_logprobs_match(plain, requests(), sampled, 0.7)
     for merge in (True, False):
-        assert tokens_of(sampled) == tokens_of(sample(policy, requests(), temperature=0.7, merge=merge))
+        assert tokens_of(sampled) == tokens_of(sample(policy, requests(limit=6), temperature=0.7, merge=merge))
 
     found = []
     for logprobs, _ in policy.scorer.in_turn(BATCHES, 1.0):
@@ -126,3 +127,11 @@ def test_the_decode_step_is_compiled_only_for_a_merged_copy(merge, tmp_path, gra
     asked = requests(1, 1, limit=4)
     assert tokens_of(sample(policy, asked, sampler=sampler)) == tokens_of(sample(policy, asked))
     assert bool(graphs) == (merge is None)
+
+
+def test_int16_changes_the_log_probs_of_fused_layers_only_a_little(tmp_path):
+    policy = load_policy(save_narrow_model(tmp_path), lora_rank=2)
+    exact, rounded = (sample(policy, requests(limit=6), temperature=0, int16=int16) for int16 in (False, True))
+    assert tokens_of(rounded) == tokens_of(exact)
+    exact, rounded = (np.concatenate([each.logprobs for own in groups for each in own]) for groups in (exact, rounded))
+    assert 0 < np.abs(rounded - exact).max() < 0.01

@@ -1,4 +1,4 @@
-"""The parts of the `recommended` recipe, against values worked by hand."""
+"""The parts of the `brevity` recipe, against values worked by hand."""
 
 import numpy as np
 import pytest

@@ -1,5 +1,6 @@
 """`compress` from end to end, on a model that dawdles at random and soon learns not to."""
 
+import functools
 import itertools
 import json
 import os
@@ -15,6 +16,7 @@ from lit_reason import compare, compress
 from lit_reason.compression import rounds
 from lit_reason.errors import UserError
 from lit_reason.sampling.builtin import BuiltinSampler
+from lit_reason.step.learner import Learner
 from lit_reason.storage.checkpoint_file import read_checkpoint
 from lit_reason.storage.evaluation import read_evaluation
 from lit_reason.tasks import MathTask
@@ -22,8 +24,9 @@ from lit_reason.workflows.compressing import judging
 from tests.guesser import save_chain, save_problems
 from tests.tiny import lit_reason
 
-# Whatever `recommended` becomes, these make a run short.
+# A short run that has several steps to choose from.
 SMALL = [
+    "--config=brevity",
     *("--trainer.max_steps=4", "--trainer.val_check_interval=2", "--trainer.accelerator=cpu", "--optim.lr=0.02"),
     *("--budget.tokens=24", "--budget.eval_tokens=48", "--data.prompts_per_step=4", "--prompt.instruction=Go."),
     *("--baselines.limits=[1]", "--baselines.problems_per_prompt=[]", "--baselines.allowance=4"),
@@ -188,3 +191,18 @@ def test_a_model_that_solves_nothing_is_not_trained(dawdler, tmp_path):
     with pytest.raises(UserError, match=r"solves almost nothing.* 0 of 16 .*'7' where the gold is '8'"):
         compress(dawdler, data, output=tmp_path / "out", flags=SMALL)
     assert not (tmp_path / "out/fit").exists()
+
+
+@pytest.mark.slow
+def test_the_default_recipe_samples_nothing_twice_after_an_interruption(dawdler, tmp_path, sampled, monkeypatch):
+    flags = [*SMALL[1:], "--methods.problems=16", "--general_instructions=false", "--baselines.allowance=1"]
+    run = functools.partial(compress, dawdler, save_problems(tmp_path / "sums.jsonl", 200), margin=0.2, flags=flags)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Learner, "learn", lambda *_: 1 / 0)
+        run(output=tmp_path / "out")
+    before = set(sampled)
+    sampled.clear()
+    result = run(output=tmp_path / "out")
+    assert result.verdict == "shown"
+    assert "Training ended after 1 step, which is all that its method takes." in result.summary
+    assert len(before - set(sampled)) == 16 * 2  # the trained model is validated on the same prompts and seeds

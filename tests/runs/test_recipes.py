@@ -14,7 +14,7 @@ from lit_reason.rl.dot import CutOutliers, KLCov
 from tests.guesser import fit, save_guesser, save_problems
 from tests.tiny import lit_reason, read_metrics
 
-METHODS = ["bcr", "deepcompress", "combined", "grpo", "dapo", "recommended", "shorter_wins"]
+METHODS = ["bcr", "deepcompress", "combined", "grpo", "dapo", "brevity", "shorter_wins"]
 RIVALS = ["dler", "dot", "on_policy_sft"]
 PROMISED = [
     *(f"train/{name}" for name in ("accuracy", "tokens_per_problem", "completion_tokens", "entropy", "truncated")),
@@ -36,7 +36,7 @@ def real_problems(request, public_data, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("names", [*METHODS, "bcr lora", "quickstart"])
+@pytest.mark.parametrize("names", [*METHODS, "bcr lora", "brevity cpu"])
 def test_every_recipe_takes_steps_on_real_problems(real_problems, tmp_path, names):
     flags = [f"--config={name}" for name in names.split()]
     run = fit(*real_problems, tmp_path, *flags, data__prompts_per_step=1, rollout__group_size=8)

@@ -16,7 +16,7 @@ MANUAL = (Path(__file__).parents[1] / "fixtures/released-manual.txt").read_text(
 EXAMPLES = dict(re.findall(r"^## (.+?)\n\n```python\n(.*?)```", MANUAL, re.DOTALL | re.MULTILINE))
 SMALL = ["--trainer.max_steps=2", "--data.prompts_per_step=2", "--budget.eval_tokens=24", "--baselines.allowance=1"]
 SMALL += ["--trainer.accelerator=cpu"]
-AT_TOY_SIZE = {"task=is_right": f"task=is_right, flags={[*SMALL, '--margin=0.5']}"}
+AT_TOY_SIZE = {"task=is_right": f"task=is_right, flags={[*SMALL, '--margin=0.5', '--methods.problems=8']}"}
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import random
 import sys
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,6 +22,8 @@ _GLOBAL = {
     for name in module.__all__
     if hasattr(kind, name)
 }
+# The objects behind those functions, which SciPy and networkx draw from directly.
+_BEHIND = {module.__name__: cast(Any, module.randint).__self__ for module in _KINDS}
 _own = ContextVar[Generators | None]("generators", default=None)
 
 
@@ -40,12 +42,23 @@ def _draw(module: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return (getattr(own[module], name) if own else _GLOBAL[module, name])(*args, **kwargs)
 
 
+def _stand_in(module: ModuleType) -> object:
+    def attribute(_: object, name: str) -> Any:
+        return getattr((_own.get() or _BEHIND)[module.__name__], name)
+
+    kind: Any = type("StandIn", (_KINDS[module],), {"__getattribute__": attribute})
+    return kind.__new__(kind)
+
+
 @functools.cache
 def _redirect_draws() -> None:
     """In every module, as one may have run `from random import choice` already."""
-    redirected = {id(function): functools.partial(_draw, *place) for place, function in _GLOBAL.items()}
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
-            names.update({name: redirected[id(each)] for name, each in names.copy().items() if id(each) in redirected})
+    redirected: dict[int, object] = {id(each): functools.partial(_draw, *place) for place, each in _GLOBAL.items()}
+    redirected |= {id(_BEHIND[module.__name__]): _stand_in(module) for module in _KINDS}
+    holders = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
+    if stats := sys.modules.get("scipy.stats"):  # each of its distributions has taken the object already
+        holders += [each for each in vars(stats).values() if "_random_state" in getattr(each, "__dict__", ())]
+    for holder in holders:
+        names = object.__getattribute__(holder, "__dict__")  # `vars` would load a lazy module
+        names.update({name: redirected[id(each)] for name, each in names.copy().items() if id(each) in redirected})
     os.register_at_fork(after_in_child=lambda: draw_from(None))  # or all forks would draw alike
