@@ -1,4 +1,5 @@
 # RL with a length reward. It sets its own learning rate and budget, and stops when it stops gaining. See docs/methods.md.
+methods: null # or it would go on pruning after `recommended`
 policy:
   name: hbx/JustRL-DeepSeek-1.5B
 data:

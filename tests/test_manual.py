@@ -88,6 +88,11 @@ def run_command(command, *flags):
         assert may_be_unshown and stop.code in (3, 4), f"lit-reason {command} {' '.join(flags)}"
 
 
+def compress_a_toy(compress, *arguments, **named):
+    fewer = [] if named.keys() & {"tools", "environment_factory"} else ["--methods.problems=8"]
+    return compress(*arguments, **named, flags=[*TOY_SIZE["compress"], *fewer])
+
+
 def run_python(code, scope):
     code = re.sub(r"max_steps=\d+", "max_steps=1", re.sub(r"tokens=\d+", "tokens=8", code))
     if address := re.search(r"http://127.0.0.1:8400/v1", code):
@@ -126,7 +131,7 @@ def at_the_desk(desk, tmp_path, monkeypatch):
     shutil.copytree(desk, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(lit_reason, "compress", functools.partial(lit_reason.compress, flags=TOY_SIZE["compress"]))
+    monkeypatch.setattr(lit_reason, "compress", functools.partial(compress_a_toy, lit_reason.compress))
     parse = sources._parse
     monkeypatch.setattr(sources, "_parse", lambda name: parse("mine.csv" if name in BENCHMARKS else name))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # a name with no toy fails at once

@@ -13,12 +13,13 @@ _OF_RL = (
     *("--rollout.lag", "--rollout.dynamic_sampling", "--optim.target_kl", "--plateau"),
 )
 _OF_PRUNING = ("--methods.problems", "--methods.steps", "--methods.lr")
-_UNSET = ("none", "null", "false")
+_UNSET = ("none", "null", "false", "0", "0.0")
 
 
 def default_recipe(flags: Mapping[str, Any], has_tools: bool) -> tuple[str, str]:
     """Its name, and how it is announced. `flags` are the user's own, from the command and from config files."""
-    given = {name: text for name, value in flags.items() if (text := str(value)).lower() not in _UNSET}
+    texts = {name.replace("init_args.", "").rstrip("+"): str(value) for name, value in flags.items()}
+    given = {name: text for name, text in texts.items() if text.lower() not in _UNSET}
     if "Prune" in given.get("--methods", ""):
         return RECOMMENDED, RECOMMENDED
     of_rl = [name for name in given if name.startswith(_OF_RL) and name not in _OF_PRUNING]

@@ -1,5 +1,6 @@
 """Where the thinking of a right reply can end, as the model shows when it is made to answer there."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from lit_reason.methods.waste import arrivals
 from lit_reason.records import Prompt
 
 _ARRIVALS_TRIED = (0, 1, 3, 7)  # each try reads the thinking again, so they spread out
-_SHARES_TRIED = (1 / 8, 1 / 4, 1 / 2)  # of thinking that never states the answer, as before code
+_SHARES_TRIED = (1 / 2, 1 / 4, 1 / 8)  # of thinking that arrives at no number
 
 ForcedRight = Callable[[Sequence[tuple[Prompt, str]]], list[bool]]  # for each prompt and the start of a reply
 
@@ -33,19 +34,31 @@ def find_cuts(thoughts: Mapping[int, Thought], forced_right: ForcedRight) -> dic
         right = dict(zip(distinct, forced_right(distinct), strict=True)) if distinct else {}
         return [key for key in begun if right[begun[key]]]
 
-    places = {key: _places(thought) for key, thought in thoughts.items()}
+    searches = {key: _Search.of(thought) for key, thought in thoughts.items()}
     easy = holding({key: 0 for key, thought in thoughts.items() if thought.solved})
-    cuts = {key: Cut(places[key][0], is_easy=True) for key in easy}
-    while tried := {key: own.pop(0) for key, own in places.items() if len(own) > 1 and key not in cuts}:
-        cuts |= {key: Cut(tried[key], is_easy=False) for key in holding(tried)}
-    return {key: cuts.get(key) or Cut(own[-1], is_easy=False) for key, own in places.items()}
+    cuts = {key: Cut(len(thought.thinking.texts), is_easy=False) for key, thought in thoughts.items()}
+    for key in easy:
+        cuts[key] = Cut(min(searches.pop(key).places, default=cuts[key].sentences), is_easy=True)
+    while tried := {key: search.places.pop(0) for key, search in searches.items() if search.places}:
+        held = {key: Cut(tried[key], is_easy=False) for key in holding(tried)}
+        cuts |= held
+        for key in tried:
+            if (key in held) != searches[key].halves:
+                del searches[key]
+    return cuts
 
 
-def _places(thought: Thought) -> list[int]:
-    """As numbers of sentences, in order. The last is the whole."""
-    texts = thought.thinking.texts
-    if found := arrivals(texts, thought.prompt.problems[0]):
-        ends = {found[rank] + 1 for rank in _ARRIVALS_TRIED if rank < len(found)}
-    else:
-        ends = {max(round(share * len(texts)), 1) for share in _SHARES_TRIED}
-    return sorted({*ends, len(texts)})
+class _Search(NamedTuple):
+    """It ends at the first arrival that holds. Elsewhere a guess may be right, so it halves until a place fails."""
+
+    places: list[int]  # as numbers of sentences
+    halves: bool
+
+    @classmethod
+    def of(cls, thought: Thought) -> "_Search":
+        count = len(thought.thinking.texts)
+        if found := arrivals(thought.thinking.texts, thought.prompt.problems[0]):
+            places = [found[rank] + 1 for rank in _ARRIVALS_TRIED if rank < len(found)]
+        else:
+            places = [math.ceil(share * count) for share in _SHARES_TRIED]
+        return cls([place for place in dict.fromkeys(places) if place < count], halves=not found)

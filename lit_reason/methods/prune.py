@@ -17,12 +17,13 @@ from lit_reason.methods.cuts import Cut, Thought, find_cuts
 from lit_reason.methods.method import Experience, Supervised
 from lit_reason.methods.sentences import Sentences, ThinkingReply
 from lit_reason.methods.step import Step
-from lit_reason.methods.waste import filler_words, needed, select, statements
+from lit_reason.methods.waste import arrivals, closings, filler_words, needed, select, statements
 from lit_reason.records import Group, Problem, Prompt, Rollout
 from lit_reason.rl.micro_batches import samples_of
 from lit_reason.seeds import derive_seed
 from lit_reason.step.forcing import Forcing
 from lit_reason.step.replies import ReplyReader
+from lit_reason.tasks.agree import AgreeTask
 
 # Most right replies are to easy problems, and would teach the hard ones to stop after one step.
 _TIMES_WITH_STEPS = 3
@@ -93,7 +94,9 @@ def _all_forms(
     def forms(index: int) -> Iterator[Form]:
         problem = right[index][0].prompt.problems[0]
         if index in thinking:
-            yield from _with_thinking(thinking[index], cuts[index], problem, filler)
+            # A log's callers may read more of a reply than the answer that is compared.
+            is_logged = isinstance(step.collector.task_of(problem), AgreeTask)
+            yield from _with_thinking(thinking[index], cuts[index], problem, filler, keeps_said=is_logged)
         else:
             yield from _without_thinking(Sentences.of(texts[index], marks), problem, filler)
         yield texts[index], 1
@@ -107,16 +110,18 @@ def _without_thinking(sentences: Sentences, problem: Problem, filler: set[str]) 
         yield sentences.only(set(kept)), _TIMES_WITH_STEPS if results > 1 else 1
 
 
-def _with_thinking(reply: ThinkingReply, cut: Cut, problem: Problem, filler: set[str]) -> Iterator[Form]:
-    """Where the thinking has reached the answer, the rest of the reply need only state it."""
-    thinking, said = reply.thinking.first(cut.sentences), reply.said
-    reaches = bool(statements(thinking.texts, problem))
+def _with_thinking(
+    reply: ThinkingReply, cut: Cut, problem: Problem, filler: set[str], keeps_said: bool
+) -> Iterator[Form]:
+    """Where the thinking has stated the answer, the rest of the reply need only repeat it."""
+    thinking = reply.thinking.first(cut.sentences)
     thought = thinking.reply
-    if cut.is_easy and reaches:
+    if cut.is_easy and arrivals(thinking.texts, problem):
         thought = thinking.only(set(needed(thinking.texts, problem, filler)))
-    if reaches and (stating := statements(said.texts, problem)):
-        yield thought + reply.closing + said.only({stating[-1]}), 1
-    yield thought + reply.closing + said.reply, 1
+    if statements(thinking.texts, problem) and not keeps_said:
+        for closing in closings(reply.said.texts, problem):
+            yield thought + reply.closing + reply.said.only({closing}), 1
+    yield thought + reply.closing + reply.said.reply, 1
 
 
 def _forced_right(step: Step, reader: ReplyReader, begun: Sequence[tuple[Prompt, str]]) -> list[bool]:

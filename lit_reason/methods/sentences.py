@@ -11,6 +11,8 @@ from lit_reason.grading.thinking import ThinkingMarks
 _FIXED = re.compile(
     r"(?s)(?:(?<! ) +)?</?think> *|### Problem \d+|(?P<block>```.*?(?:```|\Z)|<tool_call>.*?(?:</tool_call>|\Z))"
 )
+# JSON, tags, a table or keys with values. A task that reads only the answer would not notice that they were broken.
+_STRUCTURED = re.compile(r"(?:\s|</?think>)*(?:[{\[|]|<(?!/?think>)\w|[\w-]+: )")
 _ITEM = r"(?:(?:Step )?\d+[.:)] +)?"  # its number would be wrong once another item has gone
 _END = r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)[.!?](?=\s+[^\sa-z])|[。！？]|(?=\n)|\Z"
 _SENTENCE = re.compile(rf"(?s){_ITEM}(\S.*?(?:{_END})\s*)")
@@ -18,7 +20,10 @@ _SENTENCE = re.compile(rf"(?s){_ITEM}(\S.*?(?:{_END})\s*)")
 
 @dataclass(frozen=True)
 class Sentences:
-    """The marks of thinking, blocks of code, tool calls and the problem's header are no sentences, and stay."""
+    """The marks of thinking, blocks of code, tool calls and the problem's header are no sentences, and stay.
+
+    A reply that opens like structured data has no sentences at all.
+    """
 
     reply: str
     spans: tuple[tuple[int, int], ...]
@@ -26,8 +31,11 @@ class Sentences:
     before_last_block: int | None  # how many come before the last block of code or tool call, if there is one
 
     @classmethod
-    def of(cls, reply: str, marks: ThinkingMarks) -> Self:
+    def of(cls, reply: str, marks: ThinkingMarks, is_shown: bool = True) -> Self:
+        """`is_shown` is false for thinking, whose form no caller reads."""
         standard = marks.standardised(reply)
+        if is_shown and _STRUCTURED.match(standard):
+            return cls(reply, spans=(), texts=(), before_last_block=None)
         fixed = list(_FIXED.finditer(standard))
         starts = [0, *(each.end() for each in fixed)]
         ends = [*(each.start() for each in fixed), len(reply)]
@@ -74,5 +82,5 @@ class ThinkingReply:
         before, _, after = marks.standardised(reply).rpartition("</think>")
         start = len(before.rstrip())
         end = len(reply) - len(after.lstrip())
-        thinking = Sentences.of(reply[:start], marks)
+        thinking = Sentences.of(reply[:start], marks, is_shown=False)
         return cls(thinking, reply[start:end], Sentences.of(reply[end:], marks)) if thinking.texts else None

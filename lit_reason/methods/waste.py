@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lit_reason.records import Problem
 
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+_QUANTITY = re.compile(rf"[-+$€£ ]*{_NUMBER.pattern}[%. ]*[A-Za-z]*")
 _WORD = re.compile(r"[\u2e80-\U0003ffff]|[^\W\d\u2e80-\U0003ffff]+")  # Chinese and Japanese have no spaces
 _RESULT = re.compile(r"=(?= ?\d)")
 _FILLER_PROBLEMS = 2
@@ -30,19 +31,25 @@ def filler_words(replies: Iterable[tuple[Problem, str]]) -> set[str]:
 
 
 def statements(sentences: Sequence[str], problem: Problem) -> list[int]:
-    """The sentences that end on the gold's last number, or that hold a gold with no number."""
-    if answer := _numbers(problem.gold)[-1:]:
-        return [number for number, each in enumerate(sentences) if _numbers(each)[-1:] == answer]
+    """The sentences that end on a gold that is a number, or that hold any other."""
+    if answer := _gold_number(problem):
+        return [number for number, each in enumerate(sentences) if _numbers(each)[-1:] == [answer]]
     gold = problem.gold.strip()
     case = re.IGNORECASE if len(gold) > 1 else re.NOFLAG  # the option A is not the article
-    held = re.compile(rf"(?<![A-Za-z]){re.escape(gold)}(?![A-Za-z])", case)
+    held = re.compile(rf"(?<![A-Za-z\d]){re.escape(gold)}(?![A-Za-z\d])", case)
     return [number for number, each in enumerate(sentences) if gold and held.search(each)]
 
 
 def arrivals(sentences: Sequence[str], problem: Problem) -> list[int]:
-    """The statements that may be where the answer is found."""
-    stating = statements(sentences, problem)
+    """The statements that may be where the answer is found. A word or an option is often named long before that."""
+    stating = statements(sentences, problem) if _gold_number(problem) else []
     return _working_out(stating, sentences, problem) or stating
+
+
+def closings(sentences: Sequence[str], problem: Problem) -> list[int]:
+    """The sentences that could stand for a whole reply. A number tends to come last, and a word first."""
+    stating = statements(sentences, problem)
+    return stating[-1:] if _gold_number(problem) else stating[:1]
 
 
 def select(
@@ -60,7 +67,7 @@ def select(
     working = [*_adding(sentences[: first + 1], given, filler), first]
     kept = _with_facts(working, sentences, given)
     choices = [kept] if first == closing else [kept, [*kept, closing]]
-    if not _numbers(problem.gold):
+    if not _gold_number(problem):
         choices = [*_openings(stating, closing), *choices]
     return Selection(choices, _count_results([sentences[number] for number in working], given))
 
@@ -81,8 +88,8 @@ def _openings(stating: list[int], closing: int) -> list[list[int]]:
 
 def _working_out(stating: list[int], sentences: Sequence[str], problem: Problem) -> list[int]:
     """A number that the question holds may be only restated, unless the sentence works it out."""
-    answer, given = _numbers(problem.gold)[-1:], _terms(_asked(problem))
-    return [number for number in stating if answer and {*answer, *_calculations(sentences[number])} - given]
+    answer, given = _gold_number(problem), _terms(_asked(problem))
+    return [number for number in stating if answer and {answer, *_calculations(sentences[number])} - given]
 
 
 def _adding(sentences: Sequence[str], given: set[str], filler: set[str]) -> list[int]:
@@ -129,6 +136,10 @@ def _words(text: str) -> set[str]:
 
 def _numbers(text: str) -> list[str]:
     return [number.replace(",", "").removesuffix(".0") for number in _NUMBER.findall(text)]
+
+
+def _gold_number(problem: Problem) -> str | None:
+    return _numbers(problem.gold)[0] if _QUANTITY.fullmatch(problem.gold) else None
 
 
 def _asked(problem: Problem) -> str:

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_reason.callbacks.signals import end_other_ranks, listening
 from lit_reason.config import Config
-from lit_reason.errors import UserError
+from lit_reason.errors import UserError, require
 from lit_reason.llm import LLM
 from lit_reason.preflight import fitting, memory
 from lit_reason.preparing import check_sampler, prepare
@@ -39,6 +39,11 @@ def checked_llm(config: Config, stage: str, llm: LLM | None = None, may_sample: 
         require_same_weights(config.start.config, config.start.made_by, name, llm.made_by)
         config.start.warn_of_another_model(config.policy)
     if config.start and stage == "fit":
+        require(
+            config.start.step <= config.last_step,
+            f"the checkpoint has trained for {config.start.step} steps, and these methods end after "
+            f"{config.last_step}: to go on with RL, use --config brevity in place of recommended",
+        )
         config.start.check_resumable(config.policy, config.optim)
     if data.holdout:
         warn_of_another_split(name, data.holdout.by, data.group_column)

@@ -29,6 +29,9 @@ MARKS = ThinkingMarks.of(None)
         ("### Problem 1\nA. B.", ["A. ", "B."]),
         ("先加。再减。", ["先加。", "再减。"]),
         ("", []),
+        ('{\n"why": "A. B.",\n"answer": 4\n}', []),
+        ("<think>\n\n</think>\n\n<result>\n<count>4</count>\n</result>", []),
+        ("count: 4\nunit: jars", []),
     ],
 )
 def test_sentences_lie_outside_marks_and_code(reply, texts):
@@ -105,7 +108,9 @@ def test_a_reply_may_have_no_thinking(reply):
         ("7", False, 0, Cut(2, is_easy=False), [2]),  # a problem that is sometimes failed is not easy
         ("7", True, 3, Cut(4, is_easy=False), [0, 2, 4]),  # the first 7 was a guess
         ("7", True, 5, Cut(8, is_easy=False), [0, 2, 4]),
-        ("", True, 2, Cut(2, is_easy=False), [0, 1, 2]),  # at an eighth, a quarter and a half
+        ("", True, 2, Cut(2, is_easy=False), [0, 4, 2, 1]),  # at a half, a quarter and an eighth
+        ("B", True, 5, Cut(8, is_easy=False), [0, 4]),  # naming an option is no arrival
+        (r"\frac{1}{7}", True, 0, Cut(1, is_easy=True), [0]),  # nor is a formula's last number
     ],
 )
 def test_thinking_ends_at_the_first_place_where_a_forced_answer_is_right(gold, solved, right_from, cut, tried):
@@ -136,7 +141,7 @@ def learn_from(config, monkeypatch):
         taught.extend(tokenizer.decode(each.rollout.tokens[:-1]) for group in groups for each in group if each.teaches)
         return real_learn(self, groups, budget)
 
-    def run(task, replies, forced=None):
+    def run(task, replies, forced=lambda _: " 4."):
         def rollout(text, sampling):
             return Rollout.written(np.array([*tokenizer.encode(text), min(sampling.stop_ids)], np.int32), stopped=True)
 
@@ -183,3 +188,8 @@ def test_sentences_of_thinking_go_only_if_the_model_is_right_without_them(learn_
     reply = "<think>Let me see. The sum is 5. Nice. From 5 we get 4. Or 6? So 4. Sure.</think>First add. It is 4."
     learned = learn_from("number", [reply] * 2, forced=lambda text: " 4." if needs in text else " 9.")
     assert learned == [f"<think>{thinking}</think>It is 4."] * 2
+
+
+@pytest.mark.parametrize(("task", "said"), [("number", "count: 4\nunit: jars"), ("agree", "First add. It is 4.")])
+def test_what_a_caller_may_read_stays_whole(learn_from, task, said):
+    assert learn_from(task, [f"<think>So 4. Sure.</think>{said}"] * 2) == [f"<think>So 4.</think>{said}"] * 2

@@ -22,7 +22,7 @@ from lit_reason.storage.evaluation import read_evaluation
 from lit_reason.tasks import MathTask
 from lit_reason.workflows.compressing import judging
 from tests.guesser import save_chain, save_problems
-from tests.tiny import lit_reason
+from tests.tiny import lit_reason, read_metrics
 
 # A short run that has several steps to choose from.
 SMALL = [
@@ -206,3 +206,11 @@ def test_the_default_recipe_samples_nothing_twice_after_an_interruption(dawdler,
     assert result.verdict == "shown"
     assert "Training ended after 1 step, which is all that its method takes." in result.summary
     assert len(before - set(sampled)) == 16 * 2  # the trained model is validated on the same prompts and seeds
+
+
+@pytest.mark.slow
+def test_a_time_limit_leaves_pruning_fewer_problems(dawdler, tmp_path):
+    flags = [*SMALL[1:], "--general_instructions=false", "--baselines.allowance=1"]
+    data = save_problems(tmp_path / "sums.jsonl", 60)
+    result = compress(dawdler, data, margin=0.5, time_limit="0.01s", output=tmp_path / "out", flags=flags)
+    assert read_metrics(result.folder / "fit")[-1]["train/groups_sampled"] == 16

@@ -24,7 +24,7 @@ PROMISED = [
 
 def keys(recipe):
     groups = yaml.safe_load(shipped()[recipe].read_text())
-    return {f"{group}.{name}": value for group, values in groups.items() for name, value in values.items()}
+    return {f"{group}.{name}": value for group, values in groups.items() for name, value in (values or {}).items()}
 
 
 @pytest.fixture(scope="module", params=["gsm8k_train.jsonl", "math_train_levels.json"])

@@ -59,6 +59,10 @@ SCENARIOS = {
     "vision tower": ["--policy.name=gemma3", *_RANDOM_MODEL],
     "vision tower, lora": ["--policy.name=qwen3_5", "--config=lora", *_RANDOM_MODEL],
     "long rope": ["--policy.name=phi3", "--config=lora", *_RANDOM_MODEL],  # only some rollouts pass its switch
+    "recommended": [
+        *("--config=recommended", "--policy.name=model", "--data.train=train.jsonl", "--methods.problems=5"),
+        *("--rollout.group_size=4", "--rollout.temperature=1", "--optim.prompts_per_update=null"),
+    ],
     "brevity": [
         *("--config=brevity", "--policy.name=model", "--data.train=train.jsonl", "--data.prompts_per_step=3"),
         *("--rollout.group_size=4", "--rollout.temperature=1", "--optim.lr=null", "--optim.target_kl=0.001"),

@@ -16,12 +16,14 @@ from lit_reason.compression import outlook
 from lit_reason.compression.clock import Costs, Deadline
 from lit_reason.compression.rival import cheapest_share
 from lit_reason.compression.sizes import shortfall
-from lit_reason.config import Config
+from lit_reason.config import Config, spec_of
 from lit_reason.errors import require
 from lit_reason.methods.method import method_at
+from lit_reason.methods.prune import Prune
 from lit_reason.ranks import Ranks
 from lit_reason.runs.start import find_start
 from lit_reason.storage.checkpoint_file import read_checkpoint
+from lit_reason.storage.evaluation import read_evaluation
 from lit_reason.workflows import fit
 from lit_reason.workflows.baselines import plan_of
 from lit_reason.workflows.compressing.job import Job, free_memory, write
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _JUDGING_SHARE = 0.6  # the most of the time that is left before training that judging takes
 _FEWEST_JUDGED = 32  # problems, however short the time
+_FEWEST_PRUNED = 16
 
 
 def train(job: Job) -> None:
@@ -39,6 +42,7 @@ def train(job: Job) -> None:
     free_memory()
     start = find_start("last", folder, training=True)
     config = replace(job.in_folder(folder), start=start, resumes_last=True, replay_folder=job.folder.rollouts)
+    config = config if start else _pruning_in_time(job, config, costs)
     config.checkpoint.how_to_go_on = "If the command ends here, run it again to go on."
     deadline = Deadline(job.clock, costs, tokens)
     module, trainer = fit.build(config, "fit", [deadline])
@@ -58,6 +62,24 @@ def train(job: Job) -> None:
     module.unload()
     trainer.strategy.optimizers = []
     module.llm.ranks.raise_if_signalled()
+
+
+def _pruning_in_time(job: Job, config: Config, costs: Costs) -> Config:
+    """Pruning takes one step, which no deadline can cut short. So it gets only the problems that there is time for."""
+    method, *later = config.phases
+    if later or not isinstance(method, Prune) or job.clock.limit == math.inf:
+        return config
+
+    def affordable() -> int:
+        seconds = cost_of_steps(config, score(read_evaluation(job.folder.base)), costs.validation).seconds
+        share = (job.clock.left - costs.after_training() - costs.validation) / max(seconds, 1e-3)
+        return max(int(share * method.problems), _FEWEST_PRUNED)
+
+    if (problems := Ranks.on_first(affordable)) >= method.problems:
+        return config
+    log.warning(f"warning: --time_limit leaves time to learn from only {problems} problems, of {method.problems}.")
+    fewer = replace(method, problems=problems)
+    return replace(config, methods=[fewer], written=config.written | {"methods": [spec_of(fewer)]})
 
 
 def cost_of_steps(config: Config, base: Scores, seconds: float, done: int = 0) -> Cost:
