@@ -16,8 +16,8 @@ from tests.tiny import lit_reason
 SECRET = "Zebulon"
 ESSAY = f"{SECRET} has asked, and so I shall go through all of it."
 SMALL = [
-    "--methods.problems=8",
-    *("--trainer.max_steps=4", "--trainer.val_check_interval=4", "--trainer.accelerator=cpu", "--optim.lr=0.02"),
+    "--methods.problems=48",
+    *("--trainer.max_steps=4", "--trainer.val_check_interval=4", "--trainer.accelerator=cpu", "--optim.lr=0.003"),
     *("--budget.tokens=24", "--budget.eval_tokens=48", "--data.prompts_per_step=4", "--general_instructions=false"),
     *("--baselines.limits=[1]", "--baselines.problems_per_prompt=[]", "--baselines.allowance=1", "--margin=0.3"),
 ]

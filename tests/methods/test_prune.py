@@ -11,6 +11,7 @@ from lit_reason.methods.waste import filler_words, select
 from lit_reason.records import Problem, Prompt, Rollout
 from lit_reason.sampling.builtin import BuiltinSampler
 from lit_reason.step.learner import Learner
+from tests.logs.entries import pair, save
 from tests.runs.workshop import fit, furnish
 from tests.tiny import read_metrics
 
@@ -135,7 +136,6 @@ def config(tmp_path, monkeypatch):
 def learn_from(config, monkeypatch):
     """What a run learns from the replies. `forced` gives the ending after a text."""
     tokenizer, taught, real_learn = AutoTokenizer.from_pretrained("model"), [], Learner.learn
-    (config.parent / "one.jsonl").write_text('{"question": "Add 2 and 3, and take 1 away.", "answer": "4"}')
 
     def learn(self, groups, budget):
         taught.extend(tokenizer.decode(each.rollout.tokens[:-1]) for group in groups for each in group if each.teaches)
@@ -149,6 +149,9 @@ def learn_from(config, monkeypatch):
             texts = [replies if each.seeds[1:] else [forced(tokenizer.decode(each.prompt_tokens))] for each in requests]
             return [[rollout(text, sampling) for text in own] for own in texts]
 
+        question = "Add 2 and 3, and take 1 away."
+        row = pair(question, "It is 4.") if task == "agree" else {"question": question, "answer": "4"}
+        save(config.parent / "one.jsonl", [row])
         monkeypatch.setattr(BuiltinSampler, "sample", sample)
         flags = ["--config=recommended", "--policy.name=model", f"--task={task}", "--data.train=one.jsonl"]
         flags += ["--data.val=null", "--budget.tokens=200", "--methods.problems=1", "--optim.prompts_per_update=1"]
