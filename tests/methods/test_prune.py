@@ -150,7 +150,7 @@ def learn_from(config, monkeypatch):
             return [[rollout(text, sampling) for text in own] for own in texts]
 
         question = "Add 2 and 3, and take 1 away."
-        row = pair(question, "It is 4.") if task == "agree" else {"question": question, "answer": "4"}
+        row = pair(question, "So 5 - 1 = 4.") if task == "agree" else {"question": question, "answer": "4"}
         save(config.parent / "one.jsonl", [row])
         monkeypatch.setattr(BuiltinSampler, "sample", sample)
         flags = ["--config=recommended", "--policy.name=model", f"--task={task}", "--data.train=one.jsonl"]
@@ -193,6 +193,6 @@ def test_sentences_of_thinking_go_only_if_the_model_is_right_without_them(learn_
     assert learned == [f"<think>{thinking}</think>It is 4."] * 2
 
 
-@pytest.mark.parametrize(("task", "said"), [("number", "count: 4\nunit: jars"), ("agree", "First add. It is 4.")])
+@pytest.mark.parametrize(("task", "said"), [("number", "count: 4\nunit: jars"), ("agree", "First add. So 5 - 1 = 4.")])
 def test_what_a_caller_may_read_stays_whole(learn_from, task, said):
     assert learn_from(task, [f"<think>So 4. Sure.</think>{said}"] * 2) == [f"<think>So 4.</think>{said}"] * 2
