@@ -120,7 +120,7 @@ def _with_thinking(
         thought = thinking.only(set(needed(thinking.texts, problem, filler)))
     if statements(thinking.texts, problem) and not keeps_said:
         for closing in closings(reply.said.texts, problem):
-            yield thought + reply.closing + reply.said.only({closing}), 1
+            yield thought + reply.closing + reply.said.paragraph_of(closing).strip(), 1
     yield thought + reply.closing + reply.said.reply, 1
 
 

@@ -59,6 +59,11 @@ class Sentences:
         reply = self.reply[: self.spans[count][0]].rstrip()
         return replace(self, reply=reply, spans=self.spans[:count], texts=self.texts[:count])
 
+    def paragraph_of(self, number: int) -> str:
+        """A sentence alone might be one line of a formula."""
+        start = self.spans[number][0]
+        return self.reply[:start].rpartition("\n\n")[2] + self.reply[start:].partition("\n\n")[0]
+
     def only(self, kept: Container[int]) -> str:
         text, run, place = "", "", 0
         for number, (start, end) in enumerate(self.spans):

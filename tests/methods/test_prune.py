@@ -188,11 +188,11 @@ def test_the_shortest_right_form_is_learned_and_thrice_if_it_has_steps(learn_fro
     ],
 )
 def test_sentences_of_thinking_go_only_if_the_model_is_right_without_them(learn_from, needs, thinking):
-    reply = "<think>Let me see. The sum is 5. Nice. From 5 we get 4. Or 6? So 4. Sure.</think>First add. It is 4."
+    reply = "<think>Let me see. The sum is 5. Nice. From 5 we get 4. Or 6? So 4. Sure.</think>Add.\n\n$$\nx = 4\n$$"
     learned = learn_from("number", [reply] * 2, forced=lambda text: " 4." if needs in text else " 9.")
-    assert learned == [f"<think>{thinking}</think>It is 4."] * 2
+    assert learned == [f"<think>{thinking}</think>$$\nx = 4\n$$"] * 2
 
 
-@pytest.mark.parametrize(("task", "said"), [("number", "count: 4\nunit: jars"), ("agree", "First add. So 5 - 1 = 4.")])
+@pytest.mark.parametrize(("task", "said"), [("number", "count: 4\nunit: jars"), ("agree", "First add.\n\nSo 5 - 1 = 4.")])
 def test_what_a_caller_may_read_stays_whole(learn_from, task, said):
     assert learn_from(task, [f"<think>So 4. Sure.</think>{said}"] * 2) == [f"<think>So 4.</think>{said}"] * 2
