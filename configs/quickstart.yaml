@@ -1,5 +1,5 @@
 # A 135M model on plain word problems, with no instruction and no example: minutes on two CPU cores. It takes a GPU if there is one.
-extends: [recommended, cpu]
+extends: [brevity, cpu]
 policy:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 task: number
@@ -11,3 +11,5 @@ budget:
 trainer:
   accelerator: auto
   devices: 1
+  max_steps: 12
+  val_check_interval: 6

@@ -193,6 +193,8 @@ def test_sentences_of_thinking_go_only_if_the_model_is_right_without_them(learn_
     assert learned == [f"<think>{thinking}</think>$$\nx = 4\n$$"] * 2
 
 
-@pytest.mark.parametrize(("task", "said"), [("number", "count: 4\nunit: jars"), ("agree", "First add.\n\nSo 5 - 1 = 4.")])
+@pytest.mark.parametrize(
+    ("task", "said"), [("number", "count: 4\nunit: jars"), ("agree", "First add.\n\nSo 5 - 1 = 4.")]
+)
 def test_what_a_caller_may_read_stays_whole(learn_from, task, said):
     assert learn_from(task, [f"<think>So 4. Sure.</think>{said}"] * 2) == [f"<think>So 4.</think>{said}"] * 2

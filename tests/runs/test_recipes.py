@@ -36,7 +36,7 @@ def real_problems(request, public_data, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("names", [*METHODS, "bcr lora", "brevity cpu"])
+@pytest.mark.parametrize("names", [*METHODS, "bcr lora", "quickstart"])
 def test_every_recipe_takes_steps_on_real_problems(real_problems, tmp_path, names):
     flags = [f"--config={name}" for name in names.split()]
     run = fit(*real_problems, tmp_path, *flags, data__prompts_per_step=1, rollout__group_size=8)
