@@ -1,6 +1,7 @@
 """The time of a decode step, by the number of rows, top-p, merging and compiling."""
 
 import functools
+import gc
 import itertools
 import multiprocessing
 from collections.abc import Callable
@@ -82,6 +83,7 @@ def warm_up(workload: Workload, variant: Variant) -> None:
 def time_compiled(workload: Workload, variants: list[Variant]) -> bool:
     """Compiling may take minutes, so all compile at once, each in its own process. Then they are timed in turn."""
     context = multiprocessing.get_context("fork" if workload.toy else "spawn")
+    gc.collect()  # a fork that collected an old process group would die joining its threads
     with ExitStack() as stack:
         workers = {variant: stack.enter_context(ProcessPoolExecutor(1, context)) for variant in variants}
         warming = {variant: worker.submit(warm_up, workload, variant) for variant, worker in workers.items()}
