@@ -1,6 +1,6 @@
 """Pruning: the policy learns its own right replies, less their waste.
 
-loss = the mean of -logp over the tokens of the pruned replies
+loss = the mean of -weight * logp over the tokens of the pruned replies
 """
 
 import functools
@@ -13,23 +13,23 @@ import numpy as np
 from lit_reason.data.datamodule import ProblemDataModule
 from lit_reason.errors import require
 from lit_reason.llm import LLM
-from lit_reason.methods.cuts import Cut, Thought, find_cuts
+from lit_reason.methods.cuts import Thought, find_cuts
+from lit_reason.methods.forms import Form, with_thinking, without_thinking
 from lit_reason.methods.method import Experience, Supervised
 from lit_reason.methods.sentences import Sentences, ThinkingReply
 from lit_reason.methods.step import Step
-from lit_reason.methods.waste import arrivals, closings, filler_words, needed, select, statements
-from lit_reason.records import Group, Problem, Prompt, Rollout
-from lit_reason.rl.micro_batches import samples_of
+from lit_reason.methods.waste import filler_words
+from lit_reason.records import Group, Prompt, Rollout
+from lit_reason.rl.micro_batches import samples_of, shared_prefix_length
 from lit_reason.seeds import derive_seed
 from lit_reason.step.forcing import Forcing
 from lit_reason.step.replies import ReplyReader
 from lit_reason.tasks.agree import AgreeTask
 
-# Most right replies are to easy problems, and would teach the hard ones to stop after one step.
-_TIMES_WITH_STEPS = 3
 _FORCED_ANSWERS = 3  # all must be right, as one may be by luck
-
-Form = tuple[str, int]  # a reply, and how many times it is learned
+# The token that ends the thinking stands among hundreds that the model would write anyway, so it weighs more.
+# The weight falls to 1 over the lessons, or the model would learn to stop more readily than they do.
+_FIRST_FORK_WEIGHT = 16
 
 
 @dataclass
@@ -69,13 +69,14 @@ class Prune(Supervised):
             filler = filler_words((group.prompt.problems[0], text) for group in groups for (text,) in group.texts)
             forms = _all_forms(right, filler, step, reader)
         pruned = _first_right(right, forms, step, reader)
-        lessons = [group for group, times in pruned for _ in range(times)]
+        lessons = [(group, form) for group, form in pruned for _ in range(form.times)]
         order = np.random.default_rng(derive_seed(step.data.seed, "prune", step.llm.step)).permutation(len(lessons))
-        kept = [lessons[index] for index in order]
-        ones = [np.ones(1)] * len(kept)
+        kept = [lessons[index][0] for index in order]
+        falling = np.linspace(_FIRST_FORK_WEIGHT, 1, len(lessons))
+        weights = [[_token_weights(*lessons[index], at, reader)] for index, at in zip(order, falling, strict=True)]
         before = sum(len(rollout.tokens) for _, rollout in right)
         metrics = {"train/pruned_share": 1 - sum(group.lengths[0] for group, _ in pruned) / before} if pruned else {}
-        return Experience(self.problems, groups, kept, samples_of(kept, ones), ones, metrics)
+        return Experience(self.problems, groups, kept, samples_of(kept, weights), [np.ones(1)] * len(kept), metrics)
 
 
 def _all_forms(
@@ -96,32 +97,12 @@ def _all_forms(
         if index in thinking:
             # A log's callers may read more of a reply than the answer that is compared.
             is_logged = isinstance(step.collector.task_of(problem), AgreeTask)
-            yield from _with_thinking(thinking[index], cuts[index], problem, filler, keeps_said=is_logged)
+            yield from with_thinking(thinking[index], cuts[index], problem, keeps_said=is_logged)
         else:
-            yield from _without_thinking(Sentences.of(texts[index], marks), problem, filler)
-        yield texts[index], 1
+            yield from without_thinking(Sentences.of(texts[index], marks), problem, filler)
+        yield Form(texts[index])
 
     return list(map(forms, range(len(right))))
-
-
-def _without_thinking(sentences: Sentences, problem: Problem, filler: set[str]) -> Iterator[Form]:
-    choices, results = select(sentences.texts, problem, filler, sentences.before_last_block)
-    for kept in choices:
-        yield sentences.only(set(kept)), _TIMES_WITH_STEPS if results > 1 else 1
-
-
-def _with_thinking(
-    reply: ThinkingReply, cut: Cut, problem: Problem, filler: set[str], keeps_said: bool
-) -> Iterator[Form]:
-    """Where the thinking has stated the answer, the rest of the reply need only repeat it."""
-    thinking = reply.thinking.first(cut.sentences)
-    thought = thinking.reply
-    if cut.is_easy and arrivals(thinking.texts, problem):
-        thought = thinking.only(set(needed(thinking.texts, problem, filler)))
-    if statements(thinking.texts, problem) and not keeps_said:
-        for closing in closings(reply.said.texts, problem):
-            yield thought + reply.closing + reply.said.paragraph_of(closing).strip(), 1
-    yield thought + reply.closing + reply.said.reply, 1
 
 
 def _forced_right(step: Step, reader: ReplyReader, begun: Sequence[tuple[Prompt, str]]) -> list[bool]:
@@ -134,17 +115,24 @@ def _forced_right(step: Step, reader: ReplyReader, begun: Sequence[tuple[Prompt,
 
 def _first_right(
     right: list[tuple[Group, Rollout]], forms: list[Iterator[Form]], step: Step, reader: ReplyReader
-) -> list[tuple[Group, int]]:
-    """Each reply's shortest form that the task still finds right, and how many times it is learned."""
-    found: dict[int, tuple[Group, int]] = {}
+) -> list[tuple[Group, Form]]:
+    """Each reply's shortest form that the task still finds right."""
+    found: dict[int, tuple[Group, Form]] = {}
     waiting = list(range(len(right)))
     while tried := {index: form for index in waiting for form in itertools.islice(forms[index], 1)}:
         given = []
-        for index, (text, _) in tried.items():
+        for index, form in tried.items():
             group, sampled = right[index]
-            tokens = np.concatenate([reader.encode(text), sampled.tokens[-1:]])  # with its own stop token
+            tokens = np.concatenate([reader.encode(form.text), sampled.tokens[-1:]])  # with its own stop token
             given.append((group.prompt, Rollout.written(tokens, stopped=True)))
-        for (index, (_, times)), group in zip(tried.items(), step.collector.graded(given, step.sampling), strict=True):
-            found[index] = group, times
+        for (index, form), group in zip(tried.items(), step.collector.graded(given, step.sampling), strict=True):
+            found[index] = group, form
         waiting = [index for index in tried if not found[index][0].correct.all()]
     return [found[index] for index in range(len(right))]
+
+
+def _token_weights(group: Group, form: Form, fork_weight: float, reader: ReplyReader) -> np.ndarray:
+    [rollout] = group.rollouts
+    weights = np.ones(len(rollout.tokens))
+    weights[[shared_prefix_length([rollout.tokens, reader.encode(start)]) for start in form.forks]] = fork_weight
+    return weights

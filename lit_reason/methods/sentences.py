@@ -15,7 +15,8 @@ _FIXED = re.compile(
 _STRUCTURED = re.compile(r"(?:\s|</?think>)*(?:[{\[|]|<(?!/?think>)\w|[\w-]+: )")
 _ITEM = r"(?:(?:Step )?\d+[.:)] +)?"  # its number would be wrong once another item has gone
 _END = r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)[.!?](?=\s+[^\sa-z])|[。！？]|(?=\n)|\Z"
-_SENTENCE = re.compile(rf"(?s){_ITEM}(\S.*?(?:{_END})\s*)")
+_FORMULA = r"\$\$(?:(?!\n\n).){1,2000}?\$\$|\\\[(?:(?!\n\n).){1,2000}?\\\]"  # its lines stay or go together
+_SENTENCE = re.compile(rf"(?s){_ITEM}((?:{_FORMULA}|\S)(?:{_FORMULA}|.)*?(?:{_END})\s*)")
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,12 @@ class Sentences:
         return replace(self, reply=reply, spans=self.spans[:count], texts=self.texts[:count])
 
     def paragraph_of(self, number: int) -> str:
-        """A sentence alone might be one line of a formula."""
+        """A sentence alone might be one item of a list."""
+        return self.through_paragraph_of(number).rpartition("\n\n")[2]
+
+    def through_paragraph_of(self, number: int) -> str:
         start = self.spans[number][0]
-        return self.reply[:start].rpartition("\n\n")[2] + self.reply[start:].partition("\n\n")[0]
+        return self.reply[:start] + self.reply[start:].partition("\n\n")[0]
 
     def only(self, kept: Container[int]) -> str:
         text, run, place = "", "", 0
@@ -80,6 +84,11 @@ class ThinkingReply:
     thinking: Sentences  # with its opening mark, unless the prompt has that
     closing: str  # the mark, with the spacing around it
     said: Sentences
+
+    @property
+    def opening(self) -> str:
+        """What comes before the first sentence of thinking."""
+        return self.thinking.reply[: self.thinking.spans[0][0]]
 
     @classmethod
     def of(cls, reply: str, marks: ThinkingMarks) -> Self | None:

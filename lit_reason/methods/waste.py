@@ -72,10 +72,9 @@ def select(
     return Selection(choices, _count_results([sentences[number] for number in working], given))
 
 
-def needed(sentences: Sequence[str], problem: Problem, filler: set[str]) -> list[int]:
-    """The last sentence, and those that lead to it."""
-    given = _terms(_asked(problem))
-    return _with_facts([*_adding(sentences, given, filler), len(sentences) - 1], sentences, given)
+def calculated_in(sentences: Sequence[str], problem: Problem) -> int | None:
+    """The sentence in which the answer first appears, if it is the result of a calculation there."""
+    return next((number for number in arrivals(sentences, problem)[:1] if _calculations(sentences[number])), None)
 
 
 def _openings(stating: list[int], closing: int) -> list[list[int]]:

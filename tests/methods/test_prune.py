@@ -27,6 +27,7 @@ MARKS = ThinkingMarks.of(None)
         ("<|channel|>analysis<|message|>A.<|end|><|start|>assistant<|channel|>final<|message|>B.", ["A.", "B."]),
         ("Use:\n```python\nx = 1\ny = 2\n```\nDone.", ["Use:", "Done."]),
         ('<think>A. B.</think>\n<tool_call>\n{"name": "f"}\n</tool_call>', ["A. ", "B."]),
+        ("Add:\n$$\nx = 1.\nY\n$$\nSo \\[\ny\n\\]\n$$", ["Add:\n", "$$\nx = 1.\nY\n$$\n", "So \\[\ny\n\\]\n", "$$"]),
         ("### Problem 1\nA. B.", ["A. ", "B."]),
         ("先加。再减。", ["先加。", "再减。"]),
         ("", []),
@@ -138,7 +139,10 @@ def learn_from(config, monkeypatch):
     tokenizer, taught, real_learn = AutoTokenizer.from_pretrained("model"), [], Learner.learn
 
     def learn(self, groups, budget):
-        taught.extend(tokenizer.decode(each.rollout.tokens[:-1]) for group in groups for each in group if each.teaches)
+        for each in (each for group in groups for each in group if each.teaches):
+            taught.append(tokenizer.decode(each.rollout.tokens[:-1]))
+            weighted = zip(each.rollout.tokens, each.advantage, strict=True)
+            run.heavier.append([(tokenizer.decode([token]), weight) for token, weight in weighted if weight != 1])
         return real_learn(self, groups, budget)
 
     def run(task, replies, forced=lambda _: " 4."):
@@ -158,6 +162,7 @@ def learn_from(config, monkeypatch):
         assert [row["train/updates"] for row in read_metrics(fit(config, "run", *flags))] == [len(taught)]
         return sorted(taught)
 
+    run.heavier = []  # of each lesson, the tokens that weigh more than 1
     monkeypatch.setattr(Learner, "learn", learn)
     return run
 
@@ -181,20 +186,45 @@ def test_the_shortest_right_form_is_learned_and_thrice_if_it_has_steps(learn_fro
 @pytest.mark.parametrize(
     ("needs", "thinking"),
     [
-        ("", "The sum is 5. From 5 we get 4."),
+        ("", "Let me see. The sum is 5. Nice. From 5 we get 4."),  # what it says shows no working
         ("get 4", "Let me see. The sum is 5. Nice. From 5 we get 4."),
         ("So 4", "Let me see. The sum is 5. Nice. From 5 we get 4. Or 6? So 4."),
         ("Sure", "Let me see. The sum is 5. Nice. From 5 we get 4. Or 6? So 4. Sure."),
     ],
 )
-def test_sentences_of_thinking_go_only_if_the_model_is_right_without_them(learn_from, needs, thinking):
+def test_thinking_stays_as_far_as_the_model_needs_it(learn_from, needs, thinking):
     reply = "<think>Let me see. The sum is 5. Nice. From 5 we get 4. Or 6? So 4. Sure.</think>Add.\n\n$$\nx = 4\n$$"
     learned = learn_from("number", [reply] * 2, forced=lambda text: " 4." if needs in text else " 9.")
     assert learned == [f"<think>{thinking}</think>$$\nx = 4\n$$"] * 2
 
 
+WORKED = "<think>\nSo 4. Sure.\n</think>\n\nFirst add.\n\n$$\n5 - 1 = 4\n$$\n\nThat makes 4."
+
+
 @pytest.mark.parametrize(
-    ("task", "said"), [("number", "count: 4\nunit: jars"), ("agree", "First add.\n\nSo 5 - 1 = 4.")]
+    ("other", "needs", "learned"),
+    [
+        (WORKED, "", "<think>\n</think>\n\nFirst add.\n\n$$\n5 - 1 = 4\n$$"),
+        (WORKED, "So 4", "<think>\nSo 4.\n</think>\n\nThat makes 4."),
+        ("It is 7.", "", "<think>\nSo 4.\n</think>\n\nThat makes 4."),
+    ],
 )
-def test_what_a_caller_may_read_stays_whole(learn_from, task, said):
-    assert learn_from(task, [f"<think>So 4. Sure.</think>{said}"] * 2) == [f"<think>So 4.</think>{said}"] * 2
+def test_only_an_easy_problem_is_worked_out_with_no_thinking(learn_from, other, needs, learned):
+    assert set(learn_from("number", [WORKED, other], lambda text: " 4." if needs in text else " 9.")) == {learned}
+
+
+@pytest.mark.parametrize(
+    ("needs", "reply", "forks"),
+    [("", WORKED, "<"), ("So 4", WORKED, "S\n<"), ("", "It is 4.", "")],  # a token is a byte
+)
+def test_the_tokens_that_start_and_end_thinking_weigh_more_at_first(learn_from, needs, reply, forks):
+    learn_from("number", [reply] * 2, lambda text: " 4." if needs in text else " 9.")
+    assert learn_from.heavier == [[(token, 16) for token in forks], []]
+
+
+@pytest.mark.parametrize(
+    ("task", "thinking", "said"),
+    [("number", "So 4.", "count: 4\nunit: jars"), ("agree", "", "So 5 - 1 = 4.\n\nIt is 4.")],
+)
+def test_what_a_caller_may_read_stays_whole(learn_from, task, thinking, said):
+    assert learn_from(task, [f"<think>So 4. Sure.</think>{said}"] * 2) == [f"<think>{thinking}</think>{said}"] * 2
