@@ -131,4 +131,5 @@ def test_decoding_is_timed_each_way(tmp_path, monkeypatch, capsys):
 def test_the_job_goes_on_to_a_verdict(tmp_path, capsys):
     assert job.run(tmp_path, toy=True)
     assert "Resuming after step 3" in capsys.readouterr().err
-    assert (tmp_path / "out" / "verdict.json").is_file()
+    assert (tmp_path / "pruned" / "verdict.json").is_file()
+    assert (tmp_path / "rl" / "verdict.json").is_file()

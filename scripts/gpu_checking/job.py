@@ -1,4 +1,4 @@
-"""`compress` on a model that gives long replies: it is interrupted once, and goes on to its verdict."""
+"""`compress` on a model that gives long replies: by pruning, and by RL that is interrupted once."""
 
 import json
 import os
@@ -17,11 +17,12 @@ from lit_reason.cli import main
 
 _INTERRUPTED_STEP = 3
 _LEAST_RISE = 3
-_FULL = "--trainer.max_steps=24 --margin=0.05 --time_limit=5m"
-_TOY = (
-    "--trainer.max_steps=4 --margin=0.3 --budget.eval_tokens=32 --general_instructions=false "
-    "--baselines.allowance=1 --trainer.val_check_interval=4"
-)
+_NOT_WORSE = (Outcome.SHOWN.value, Outcome.INCONCLUSIVE.value)
+_FULL = "--margin=0.05"
+_FULL_RL = "--trainer.max_steps=24 --time_limit=5m"
+_TOY = "--margin=0.3 --budget.eval_tokens=32 --general_instructions=false --baselines.allowance=1"
+_TOY_PRUNING = "--methods.problems=64 --optim.lr=3e-3"
+_TOY_RL = "--trainer.max_steps=4 --trainer.val_check_interval=4"
 
 
 class Interrupt(Callback):
@@ -45,30 +46,46 @@ def expect(passed: bool, claim: str) -> bool:
     return passed
 
 
-def run(folder: Path, toy: bool) -> bool:
-    lesson = teaching.TOY if toy else teaching.FULL
-    data = folder / "boxes.jsonl"
-    data.write_text("".join(json.dumps(teaching.problem(box)) + "\n" for box in range(60 if toy else 3000)))
+def prunes(command: list[str], output: Path, toy: bool) -> bool:
+    status = exit_status([*command, f"--output={output}", *(_TOY_PRUNING if toy else "").split()])
+    if not expect(status in _NOT_WORSE, f"pruning gets a verdict other than worse (its status is {status})"):
+        return False
+    first, *_, last = read_metrics(output / "fit")["val/tokens_per_problem"].values()
+    return expect(last < first, f"pruning shortens the replies ({first:,.0f} to {last:,.0f})")
+
+
+def resumes_rl(command: list[str], output: Path, toy: bool, shortest: int) -> bool:
     command = [
-        "compress",
+        *command,
         "--config=brevity",  # it takes many steps, and finds its own rate
-        *(_TOY if toy else _FULL).split(),
-        f"--policy.name={teaching.teach(folder / 'model', lesson, device_of(toy))}",
-        f"--data.train={data}",
-        f"--output={folder}/out",
+        *(_TOY_RL if toy else _FULL_RL).split(),
+        f"--output={output}",
         f"--trainer.callbacks+={__name__}.Interrupt",
     ]
     status = exit_status(command)
     if not expect(status == 128 + signal.SIGTERM, f"the first run stops at SIGTERM (its status is {status})"):
         return False
     status = exit_status(command)
-    judged = status in (Outcome.SHOWN.value, Outcome.INCONCLUSIVE.value)
-    if not expect(judged, f"the second goes on to a verdict other than worse (its status is {status})"):
+    if not expect(status in _NOT_WORSE, f"the second goes on to a verdict other than worse (its status is {status})"):
         return False
-    metrics = read_metrics(folder / "out" / "fit")
+    metrics = read_metrics(output / "fit")
     first, *_, last = metrics["val/tokens_per_problem"].values()
     floor, *later = metrics["train/lr"].values()
-    long = expect(first >= lesson.shortest, f"replies start at {lesson.shortest:,} tokens or more ({first:,.0f})")
+    long = expect(first >= shortest, f"replies start at {shortest:,} tokens or more ({first:,.0f})")
     rose = expect(max(later) >= _LEAST_RISE * floor, f"the rate leaves its floor ({floor:.1e} to {max(later):.1e})")
     shorter = expect(last < first, f"training shortens the replies (to {last:,.0f})")
     return long and rose and shorter
+
+
+def run(folder: Path, toy: bool) -> bool:
+    lesson = teaching.TOY if toy else teaching.FULL
+    data = folder / "boxes.jsonl"
+    data.write_text("".join(json.dumps(teaching.problem(box)) + "\n" for box in range(60 if toy else 3000)))
+    command = [
+        "compress",
+        *(_TOY if toy else _FULL).split(),
+        f"--policy.name={teaching.teach(folder / 'model', lesson, device_of(toy))}",
+        f"--data.train={data}",
+    ]
+    pruned = prunes(command, folder / "pruned", toy)
+    return resumes_rl(command, folder / "rl", toy, lesson.shortest) and pruned

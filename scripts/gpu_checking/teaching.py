@@ -45,8 +45,8 @@ class Teacher:
     def __init__(self, shortest: int) -> None:
         self.shortest = shortest
         self.rng = random.Random(0)
-        # Two spellings of each count keep the tokens uncertain, as a real model's are.
-        counts = [[f" {count},", f" {count};"] for count in range(1, 2 * shortest + 1)]
+        # Two spellings of each count keep the tokens uncertain, as a real model's are. A line is a sentence to prune.
+        counts = [[f"{count},\n", f"{count};\n"] for count in range(1, 2 * shortest + 1)]
         words = [INSTRUCTION, "<think>", _CLOSING, _OPENING, *_NUMBERS, *(word for pair in counts for word in pair)]
         self.tokenizer = byte_tokenizer(CHAT_TEMPLATE + "{{ '<think>' if add_generation_prompt }}", words)
         self.counts = [self.tokenizer.convert_tokens_to_ids(pair) for pair in counts]
