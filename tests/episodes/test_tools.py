@@ -166,10 +166,13 @@ def test_an_answer_in_an_episode_that_was_cut_off_does_not_count(task, ending, m
     assert [next(collector.grade([replies], drafts)).correct.item() for drafts in (False, True)] == [right] * 2
 
 
+FROZEN = stats.norm()  # before any episode
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 def test_resets_that_overlap_draw_the_same_task_for_a_group_and_for_both_models(is_async):
     def draw():
-        others = stats.norm.rvs(), np.random.ranf(), networkx.gnp_random_graph(6, 0.5).edges
+        others = stats.norm.rvs(), FROZEN.rvs(), np.random.ranf(), networkx.gnp_random_graph(6, 0.5).edges
         return f"{others} {random.random()} {randrange(10**9)} {np.random.randint(10**9)} "
 
     class Slow:
@@ -200,7 +203,7 @@ def test_resets_that_overlap_draw_the_same_task_for_a_group_and_for_both_models(
         text = ""
         for _ in range(2):
             graph = networkx.gnp_random_graph(6, 0.5, seed=plain)
-            others = stats.norm.rvs(random_state=numeric), numeric.random_sample(), graph.edges
+            others = *stats.norm.rvs(size=2, random_state=numeric), numeric.random_sample(), graph.edges
             text += f"{others} {plain.random()} {plain.randrange(10**9)} {numeric.randint(10**9)} "
         return text
 

@@ -4,6 +4,7 @@ Episodes run at once. With one generator for all, the task that a `reset` draws 
 """
 
 import functools
+import gc
 import os
 import random
 import sys
@@ -56,8 +57,9 @@ def _redirect_draws() -> None:
     redirected: dict[int, object] = {id(each): functools.partial(_draw, *place) for place, each in _GLOBAL.items()}
     redirected |= {id(_BEHIND[module.__name__]): _stand_in(module) for module in _KINDS}
     holders = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
-    if stats := sys.modules.get("scipy.stats"):  # each of its distributions has taken the object already
-        holders += [each for each in vars(stats).values() if "_random_state" in getattr(each, "__dict__", ())]
+    # Each of SciPy's distributions has taken the object already, also one that the user has frozen.
+    of_scipy = (each for each in gc.get_objects() if str(type(each).__module__).startswith("scipy.stats"))
+    holders += [each for each in of_scipy if "_random_state" in getattr(each, "__dict__", ())]
     for holder in holders:
         names = object.__getattribute__(holder, "__dict__")  # `vars` would load a lazy module
         names.update({name: redirected[id(each)] for name, each in names.copy().items() if id(each) in redirected})
