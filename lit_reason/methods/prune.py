@@ -70,10 +70,10 @@ class Prune(Supervised):
             forms = _all_forms(right, filler, step, reader)
         pruned = _first_right(right, forms, step, reader)
         lessons = [(group, form) for group, form in pruned for _ in range(form.times)]
-        order = np.random.default_rng(derive_seed(step.data.seed, "prune", step.llm.step)).permutation(len(lessons))
-        kept = [lessons[index][0] for index in order]
+        np.random.default_rng(derive_seed(step.data.seed, "prune", step.llm.step)).shuffle(lessons)
+        kept = [group for group, _ in lessons]
         falling = np.linspace(_FIRST_FORK_WEIGHT, 1, len(lessons))
-        weights = [[_token_weights(*lessons[index], at, reader)] for index, at in zip(order, falling, strict=True)]
+        weights = [[_token_weights(*lesson, at, reader)] for lesson, at in zip(lessons, falling, strict=True)]
         before = sum(len(rollout.tokens) for _, rollout in right)
         metrics = {"train/pruned_share": 1 - sum(group.lengths[0] for group, _ in pruned) / before} if pruned else {}
         return Experience(self.problems, groups, kept, samples_of(kept, weights), [np.ones(1)] * len(kept), metrics)

@@ -13,6 +13,7 @@ from lit_reason.rl.micro_batches import samples_of
 from lit_reason.rl.revisers import Reviser
 from lit_reason.rl.rewards import reward_parts
 from lit_reason.step.outcomes import reward_metrics
+from lit_reason.step.revising import revise
 
 
 @dataclass
@@ -54,7 +55,7 @@ def _sample(step: Step) -> tuple[int, list[Group], list[Group], list[Group]]:
             groups = step.sample(prompts)
             drawn += len(prompts)
             sampled += groups
-            revised += step.collector.revise(groups, settings.reviser, settings.budget.current, step.sampling)
+            revised += revise(step.collector, groups, settings.reviser, settings.budget.current, step.sampling)
             kept = [group for group in revised if not dynamic or settings.filter(group)][: len(step.prompts)]
             if len(kept) == len(step.prompts):
                 break

@@ -13,6 +13,8 @@ _FIXED = re.compile(
 )
 # JSON, tags, a table or keys with values. A task that reads only the answer would not notice that they were broken.
 _STRUCTURED = re.compile(r"(?:\s|</?think>)*(?:[{\[|]|<(?!/?think>)\w|[\w-]+: )")
+# The same after some prose. There a label such as "Answer: " is no key, and a bracket may be a formula's.
+_STRUCTURED_LATER = re.compile(r'(?m)[{\[]\s*"|^ *(?:\|.*\|$|<(?!think>|tool_call>)\w|[a-z][\w-]*:.*\n *[a-z][\w-]*: )')
 _ITEM = r"(?:(?:Step )?\d+[.:)] +)?"  # its number would be wrong once another item has gone
 _END = r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)[.!?](?=\s+[^\sa-z])|[。！？]|(?=\n)|\Z"
 _FORMULA = r"\$\$(?:(?!\n\n).){1,2000}?\$\$|\\\[(?:(?!\n\n).){1,2000}?\\\]"  # its lines stay or go together
@@ -23,7 +25,7 @@ _SENTENCE = re.compile(rf"(?s){_ITEM}((?:{_FORMULA}|\S)(?:{_FORMULA}|.)*?(?:{_EN
 class Sentences:
     """The marks of thinking, blocks of code, tool calls and the problem's header are no sentences, and stay.
 
-    A reply that opens like structured data has no sentences at all.
+    A reply with structured data outside those has no sentences at all.
     """
 
     reply: str
@@ -35,7 +37,7 @@ class Sentences:
     def of(cls, reply: str, marks: ThinkingMarks, is_shown: bool = True) -> Self:
         """`is_shown` is false for thinking, whose form no caller reads."""
         standard = marks.standardised(reply)
-        if is_shown and _STRUCTURED.match(standard):
+        if is_shown and (_STRUCTURED.match(standard) or _STRUCTURED_LATER.search(_FIXED.sub("", standard))):
             return cls(reply, spans=(), texts=(), before_last_block=None)
         fixed = list(_FIXED.finditer(standard))
         starts = [0, *(each.end() for each in fixed)]

@@ -11,6 +11,7 @@ from lit_reason.methods.rl import RL
 from lit_reason.methods.step import Step
 from lit_reason.records import Group
 from lit_reason.rl.micro_batches import TrainingSample, pack, split
+from lit_reason.step.revising import revise
 
 USUALLY = 0.5  # the share of rollouts that should finish within the budget
 
@@ -55,7 +56,7 @@ def run_trial(first: Step, count: int, world_size: int) -> Trial:
         free = first.sample_freely(min(count, settings.budget.calibration_prompts))
     teaching = sum(any(sample.teaches for sample in own) for each in found for own in each.samples)
     seconds |= {"sync": seconds["sync"] / len(found), **_time_learning(first, groups)}
-    revised = first.collector.revise(groups, settings.reviser, budget, first.sampling)
+    revised = revise(first.collector, groups, settings.reviser, budget, first.sampling)
     mixed = float(np.mean([settings.filter(group) for group in revised]))
     return Trial(budget, groups, count - len(groups), 1 - teaching / len(groups), mixed, free, seconds)
 

@@ -6,7 +6,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,13 +15,12 @@ from lit_reason.errors import require
 from lit_reason.grading.prompt_format import PromptEncoder, PromptFormat
 from lit_reason.ranks import Ranks
 from lit_reason.records import Chat, Group, Problem, Prompt, Rollout
-from lit_reason.rl.revisers import Reviser
 from lit_reason.sampling.sampler import Request, Sampler, Sampling
 from lit_reason.seeds import derive_seed
 from lit_reason.step.episodes.dialogue import schemas
 from lit_reason.step.episodes.episode import EpisodeRequest
 from lit_reason.step.episodes.runner import stream_episodes
-from lit_reason.step.forcing import Draft, Forcing
+from lit_reason.step.forcing import Draft, Forcing, joint_request
 from lit_reason.step.prompting import ChatEncoder
 from lit_reason.step.replies import Reply, ReplyReader
 from lit_reason.step.stages import Stages
@@ -141,51 +140,24 @@ class Collector:
     ) -> list[Group]:
         """For each unfinished rollout of one problem, a group of its forced answers, on every rank."""
 
-        def drafts_of(prompt: Prompt, rollout: Rollout) -> list[Draft]:
+        def drafts_of(prompt: Prompt, rollout: Rollout) -> tuple[Draft, ...]:
             [request] = self.requests([prompt], times, lambda _: 1)
             [reply] = self._read(reader, prompt, request, [rollout])
-            return [Draft(forcing, reader, self.task_of(prompt.problems[0]), reply, seed) for seed in request.seeds]
+            return tuple(Draft(forcing, reader, self.task_of(prompt.problems[0]), reply, at) for at in request.seeds)
 
         def work(share: Sequence[tuple[Prompt, Rollout]]) -> list[Group]:
             drafts = list(itertools.starmap(drafts_of, share))
-            asked = {draft: request for draft in itertools.chain(*drafts) if (request := draft.next_request())}
+            asked = {own: request for own in drafts if (request := joint_request(own))}
             with self.stages("sample"):
-                progress = functools.partial(self._progress, len(asked))
+                progress = functools.partial(self._progress, len(asked) * times)
                 endings = self.sampler.sample(list(asked.values()), sampling, progress)
-            for draft, ending in zip(asked, endings, strict=True):
-                draft.add(ending)
+            for draft, ending in zip(itertools.chain(*asked), itertools.chain(*endings), strict=True):
+                draft.add([ending])
             with self.stages("grade"):
                 return list(self.grade([[draft.reply for draft in own] for own in drafts], drafts=False))
 
         reader = ReplyReader(self.encoder, sampling.stop_ids, lenient=False)
         return self.ranks.map(work, given)
-
-    def revise(self, groups: Sequence[Group], reviser: Reviser, budget: int, sampling: Sampling) -> list[Group]:
-        """Each group as the reviser leaves it, on every rank."""
-
-        def changed(group: Group) -> Group | None:
-            revised = reviser(group, budget, functools.partial(self._cut, group, reader))
-            require(isinstance(revised, Group), f"{type(reviser).__name__} must give a Group: the same one, or a copy")
-            return None if revised is group else revised  # which spares sending it to every rank again
-
-        reader = ReplyReader(self.encoder, sampling.stop_ids, lenient=False)
-        with self.stages("grade"):
-            changes = self.ranks.map(lambda share: list(map(changed, share)), groups)
-        return [change or group for change, group in zip(changes, groups, strict=True)]
-
-    def _cut(self, group: Group, reader: ReplyReader, limits: int | np.ndarray) -> Group:
-        """A rollout within its limit keeps its grade, which a judge might not give twice."""
-        limits = np.broadcast_to(limits, group.lengths.shape)
-        require((limits >= 1).all(), f"a reviser cut rollouts at {limits.min()} tokens: leave each at least 1")
-        members, replies = np.flatnonzero(group.lengths > limits), []
-        if not members.size:
-            return group
-        for member in members:
-            rollout = _cut_off(group.rollouts[member], int(limits[member]))
-            replies.append(
-                reader.read(rollout, group.prompt, group.prompt_tokens, self.task_of(group.prompt.problems[0]))
-            )
-        return _with_members(group, members, next(self.grade([replies], drafts=True)))
 
     def stream(
         self,
@@ -336,22 +308,6 @@ class Collector:
 def _if_begun(group: Group) -> Group | None:
     """An environment's observation may leave no room for a reply."""
     return None if any(each.episode and not each.episode.turns for each in group.rollouts) else group
-
-
-def _cut_off(rollout: Rollout, end: int) -> Rollout:
-    """Nothing tells what an environment would have said of a part of an episode, so that fails."""
-    episode = rollout.keeping(np.arange(len(rollout.tokens)) < end).episode
-    return replace(rollout.within(end), episode=episode and replace(episode, grade=(0.0, False)))
-
-
-def _with_members(group: Group, members: np.ndarray, new: Group) -> Group:
-    """`new` holds the rollouts that take the places of `members`."""
-    changes: dict[str, Any] = {}
-    for name in {each.name for each in fields(Group)} - {"prompt", "prompt_tokens"}:
-        old, given = getattr(group, name), dict(zip(members.tolist(), getattr(new, name), strict=True))
-        values = [given.get(member, value) for member, value in enumerate(old)]
-        changes[name] = tuple(values) if isinstance(old, tuple) else np.array(values)
-    return replace(group, **changes)
 
 
 def _group(replies: list[Reply], answers: np.ndarray, scores: np.ndarray, correct: np.ndarray) -> Group:

@@ -1,5 +1,6 @@
 """Budget forcing: a reply that met its limit is made to answer in a few more tokens, which count."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -86,6 +87,12 @@ class Draft:
             pieces = [replace(pieces[0], span=(0, len(text)), text=reader.encoder.marks.standardised(text))]
             spans, rollout = [(0, length)], replace(rollout, tokens=self._tokens)
         self.reply = replace(reply, rollout=rollout, text=text, pieces=pieces, spans=spans, length=length)
+
+
+def joint_request(drafts: Sequence[Draft]) -> Request | None:
+    """For drafts of the same reply, so that it is read only once."""
+    requests = [request for draft in drafts if (request := draft.next_request())]
+    return replace(requests[0], seeds=tuple(each.seeds[0] for each in requests)) if requests else None
 
 
 def opening_of(task: Task, number: int) -> str:

@@ -34,6 +34,11 @@ MARKS = ThinkingMarks.of(None)
         ('{\n"why": "A. B.",\n"answer": 4\n}', []),
         ("<think>\n\n</think>\n\n<result>\n<count>4</count>\n</result>", []),
         ("count: 4\nunit: jars", []),
+        ('Here it is. {\n"answer": 4,\n"unit": "jars"\n}', []),
+        ("Here it is.\ncount: 4\nunit: jars", []),
+        ("Here it is.\n<count>4</count>\n<unit>jars</unit>", []),
+        ("Here it is.\n| count | 4 |\n| unit | jars |", []),
+        ('Use:\n```json\n{"a": 4}\n```\nSum: 4\nAnswer: 4', ["Use:", "Sum: 4\n", "Answer: 4"]),
     ],
 )
 def test_sentences_lie_outside_marks_and_code(reply, texts):
@@ -150,7 +155,10 @@ def learn_from(config, monkeypatch):
             return Rollout.written(np.array([*tokenizer.encode(text), min(sampling.stop_ids)], np.int32), stopped=True)
 
         def sample(self, requests, sampling, progress):
-            texts = [replies if each.seeds[1:] else [forced(tokenizer.decode(each.prompt_tokens))] for each in requests]
+            texts = [
+                replies if len(each.seeds) == 2 else [forced(tokenizer.decode(each.prompt_tokens))] * 3
+                for each in requests
+            ]
             return [[rollout(text, sampling) for text in own] for own in texts]
 
         question = "Add 2 and 3, and take 1 away."

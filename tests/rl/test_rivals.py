@@ -16,6 +16,7 @@ from lit_reason.rl.losses import LossInputs
 from lit_reason.rl.micro_batches import samples_of
 from lit_reason.rl.on_policy_sft import CorrectAndFinished, CrossEntropy
 from lit_reason.rl.revisers import Reviser
+from lit_reason.step import revising
 from tests.groups import make_group
 from tests.step.test_collector import END, PROMPT, SAMPLING, Scripted, bytewise, collector_for, graded
 from tests.step.test_learner import learner_for, weights, with_rollouts
@@ -31,7 +32,7 @@ def reply(length, answer=7, stopped=True, answer_first=False):
 
 def revise(reviser, *replies, budget=999):
     group = graded(*replies, prompt=Prompt(PROMPT.problems[:1], 0))
-    return group, collector_for(Scripted([])).revise([group], reviser, budget, SAMPLING)[0]
+    return group, revising.revise(collector_for(Scripted([])), [group], reviser, budget, SAMPLING)[0]
 
 
 def losses(loss, new, old, sampler, advantage):
