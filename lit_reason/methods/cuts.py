@@ -17,30 +17,21 @@ ForcedRight = Callable[[Sequence[tuple[Prompt, str]]], list[bool]]  # for each p
 class Thought(NamedTuple):
     prompt: Prompt
     thinking: Sentences
-    solved: bool  # every rollout of the prompt was right
 
 
-class Cut(NamedTuple):
-    sentences: int  # that come before it
-    is_easy: bool  # the model is right with no thinking at all, so it depends on none of them
-
-
-def find_cuts(thoughts: Mapping[int, Thought], forced_right: ForcedRight) -> dict[int, Cut]:
-    """The earliest place that holds. Thinking in which none does stays whole."""
+def find_cuts(thoughts: Mapping[int, Thought], forced_right: ForcedRight) -> dict[int, int]:
+    """How many sentences come before the earliest place that holds. Thinking in which none does stays whole."""
 
     def holding(places: dict[int, int]) -> list[int]:
         begun = {key: (thoughts[key].prompt, thoughts[key].thinking.first(n).reply) for key, n in places.items()}
         distinct = list(dict.fromkeys(begun.values()))
-        right = dict(zip(distinct, forced_right(distinct), strict=True)) if distinct else {}
+        right = dict(zip(distinct, forced_right(distinct), strict=True))
         return [key for key in begun if right[begun[key]]]
 
     searches = {key: _Search.of(thought) for key, thought in thoughts.items()}
-    easy = holding({key: 0 for key, thought in thoughts.items() if thought.solved})
-    cuts = {key: Cut(len(thought.thinking.texts), is_easy=False) for key, thought in thoughts.items()}
-    for key in easy:
-        cuts[key] = Cut(min(searches.pop(key).places, default=cuts[key].sentences), is_easy=True)
+    cuts = {key: len(thought.thinking.texts) for key, thought in thoughts.items()}
     while tried := {key: search.places.pop(0) for key, search in searches.items() if search.places}:
-        held = {key: Cut(tried[key], is_easy=False) for key in holding(tried)}
+        held = {key: tried[key] for key in holding(tried)}
         cuts |= held
         for key in tried:
             if (key in held) != searches[key].halves:

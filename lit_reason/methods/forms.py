@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lit_reason.methods.cuts import Cut
 from lit_reason.methods.sentences import Sentences, ThinkingReply
-from lit_reason.methods.waste import calculated_in, closings, select, statements
+from lit_reason.methods.waste import closings, select, statements
 from lit_reason.records import Problem
 
 # Most right replies are to easy problems, and would teach the hard ones to stop after one step.
@@ -24,20 +23,12 @@ def without_thinking(sentences: Sentences, problem: Problem, filler: set[str]) -
         yield Form(sentences.only(set(kept)), _TIMES_WITH_STEPS if results > 1 else 1)
 
 
-def with_thinking(reply: ThinkingReply, cut: Cut, problem: Problem, keeps_said: bool) -> Iterator[Form]:
-    """The answer is worked out once: in the thinking, or for an easy problem in what is said."""
-    said = reply.said
-    calculation = calculated_in(said.texts, problem)
-    # A model that guessed right would learn to guess, so being right with no thinking is not enough.
-    if cut.is_easy and calculation is not None:
-        start = reply.opening + reply.closing.lstrip()
-        forks = [reply.opening]
-        shorter = [said.through_paragraph_of(calculation).rstrip()]
-    else:
-        thinking = reply.thinking.first(cut.sentences)
-        start = thinking.reply + reply.closing
-        forks = [reply.opening, thinking.reply, thinking.reply + reply.closing.removesuffix(reply.closing.lstrip())]
-        repeats = closings(said.texts, problem) if statements(thinking.texts, problem) else []
-        shorter = [said.paragraph_of(number).strip() for number in repeats]
-    for ending in [said.reply] if keeps_said else [*shorter, said.reply]:
-        yield Form(start + ending, forks=tuple(forks))
+def with_thinking(reply: ThinkingReply, cut: int, problem: Problem, keeps_said: bool) -> Iterator[Form]:
+    """Where the thinking has stated the answer, the rest of the reply need only repeat it."""
+    thinking = reply.thinking.first(cut)
+    start = thinking.reply + reply.closing
+    forks = thinking.reply, start.removesuffix(reply.closing.lstrip())
+    if statements(thinking.texts, problem) and not keeps_said:
+        for closing in closings(reply.said.texts, problem):
+            yield Form(start + reply.said.paragraph_of(closing).strip(), forks=forks)
+    yield Form(start + reply.said.reply, forks=forks)

@@ -17,9 +17,10 @@ from lit_reason.methods.cuts import Thought, find_cuts
 from lit_reason.methods.forms import Form, with_thinking, without_thinking
 from lit_reason.methods.method import Experience, Supervised
 from lit_reason.methods.sentences import Sentences, ThinkingReply
+from lit_reason.methods.skipping import Skipped, skip_if_needless
 from lit_reason.methods.step import Step
 from lit_reason.methods.waste import filler_words
-from lit_reason.records import Group, Prompt, Rollout
+from lit_reason.records import Group, Problem, Prompt, Rollout
 from lit_reason.rl.micro_batches import samples_of, shared_prefix_length
 from lit_reason.seeds import derive_seed
 from lit_reason.step.forcing import Forcing
@@ -30,6 +31,8 @@ _FORCED_ANSWERS = 3  # all must be right, as one may be by luck
 # The token that ends the thinking stands among hundreds that the model would write anyway, so it weighs more.
 # The weight falls to 1 over the lessons, or the model would learn to stop more readily than they do.
 _FIRST_FORK_WEIGHT = 16
+
+Right = list[tuple[Group, Rollout]]  # the rollouts that are right and finished, each with its group
 
 
 @dataclass
@@ -60,49 +63,66 @@ class Prune(Supervised):
         reader = ReplyReader(step.llm.encoder, step.sampling.stop_ids, lenient=False)
         with step.serving():
             groups = step.sample(step.data.prompts(step.llm.step, count=self.problems), stored=True)
-            right = [
-                (group, rollout)
-                for group in groups
-                for rollout, correct in zip(group.rollouts, group.correct[:, 0], strict=True)
-                if correct and rollout.stopped
-            ]
-            filler = filler_words((group.prompt.problems[0], text) for group in groups for (text,) in group.texts)
-            forms = _all_forms(right, filler, step, reader)
+            skipped = skip_if_needless(groups, step, reader)
+            right = _right_rollouts(skipped.groups if skipped else groups)
+            forms = _skipping_forms(right, skipped, step, reader) if skipped else _forms(right, groups, step, reader)
         pruned = _first_right(right, forms, step, reader)
         lessons = [(group, form) for group, form in pruned for _ in range(form.times)]
         np.random.default_rng(derive_seed(step.data.seed, "prune", step.llm.step)).shuffle(lessons)
         kept = [group for group, _ in lessons]
         falling = np.linspace(_FIRST_FORK_WEIGHT, 1, len(lessons))
         weights = [[_token_weights(*lesson, at, reader)] for lesson, at in zip(lessons, falling, strict=True)]
-        before = sum(len(rollout.tokens) for _, rollout in right)
-        metrics = {"train/pruned_share": 1 - sum(group.lengths[0] for group, _ in pruned) / before} if pruned else {}
+        metrics = {"train/pruned_share": _pruned_share(groups, pruned)} if pruned else {}
         return Experience(self.problems, groups, kept, samples_of(kept, weights), [np.ones(1)] * len(kept), metrics)
 
 
-def _all_forms(
-    right: list[tuple[Group, Rollout]], filler: set[str], step: Step, reader: ReplyReader
-) -> list[Iterator[Form]]:
+def _right_rollouts(groups: list[Group]) -> Right:
+    return [
+        (group, rollout)
+        for group in groups
+        for rollout, correct in zip(group.rollouts, group.correct[:, 0], strict=True)
+        if correct and rollout.stopped
+    ]
+
+
+def _forms(right: Right, groups: list[Group], step: Step, reader: ReplyReader) -> list[Iterator[Form]]:
     """Each reply's forms, from the shortest to the whole."""
-    marks = reader.encoder.marks
+    marks, filler = reader.encoder.marks, _filler(groups)
     texts = [reader.text_of(rollout) for _, rollout in right]
     thinking = {index: reply for index, text in enumerate(texts) if (reply := ThinkingReply.of(text, marks))}
-    thoughts = {
-        index: Thought(right[index][0].prompt, reply.thinking, solved=bool(right[index][0].correct.all()))
-        for index, reply in thinking.items()
-    }
+    thoughts = {index: Thought(right[index][0].prompt, reply.thinking) for index, reply in thinking.items()}
     cuts = find_cuts(thoughts, functools.partial(_forced_right, step, reader))
 
     def forms(index: int) -> Iterator[Form]:
         problem = right[index][0].prompt.problems[0]
         if index in thinking:
-            # A log's callers may read more of a reply than the answer that is compared.
-            is_logged = isinstance(step.collector.task_of(problem), AgreeTask)
-            yield from with_thinking(thinking[index], cuts[index], problem, keeps_said=is_logged)
+            yield from with_thinking(thinking[index], cuts[index], problem, keeps_said=_is_logged(problem, step))
         else:
             yield from without_thinking(Sentences.of(texts[index], marks), problem, filler)
         yield Form(texts[index])
 
     return list(map(forms, range(len(right))))
+
+
+def _skipping_forms(right: Right, skipped: Skipped, step: Step, reader: ReplyReader) -> list[Iterator[Form]]:
+    filler = _filler(skipped.groups)
+
+    def forms(group: Group, rollout: Rollout) -> Iterator[Form]:
+        problem, text = group.prompt.problems[0], reader.text_of(rollout)
+        shorter = without_thinking(Sentences.of(text, reader.encoder.marks), problem, filler)
+        for form in [Form(text)] if _is_logged(problem, step) else [*shorter, Form(text)]:
+            yield form._replace(forks=(skipped.opening,))
+
+    return list(itertools.starmap(forms, right))
+
+
+def _filler(groups: list[Group]) -> set[str]:
+    return filler_words((group.prompt.problems[0], text) for group in groups for (text,) in group.texts)
+
+
+def _is_logged(problem: Problem, step: Step) -> bool:
+    """A log's callers may read more of what follows the thinking than the answer that is compared."""
+    return isinstance(step.collector.task_of(problem), AgreeTask)
 
 
 def _forced_right(step: Step, reader: ReplyReader, begun: Sequence[tuple[Prompt, str]]) -> list[bool]:
@@ -114,7 +134,7 @@ def _forced_right(step: Step, reader: ReplyReader, begun: Sequence[tuple[Prompt,
 
 
 def _first_right(
-    right: list[tuple[Group, Rollout]], forms: list[Iterator[Form]], step: Step, reader: ReplyReader
+    right: Right, forms: list[Iterator[Form]], step: Step, reader: ReplyReader
 ) -> list[tuple[Group, Form]]:
     """Each reply's shortest form that the task still finds right."""
     found: dict[int, tuple[Group, Form]] = {}
@@ -136,3 +156,9 @@ def _token_weights(group: Group, form: Form, fork_weight: float, reader: ReplyRe
     weights = np.ones(len(rollout.tokens))
     weights[[shared_prefix_length([rollout.tokens, reader.encode(start)]) for start in form.forks]] = fork_weight
     return weights
+
+
+def _pruned_share(groups: list[Group], pruned: list[tuple[Group, Form]]) -> float:
+    """Of the tokens of a mean rollout, as it was first sampled."""
+    sampled = np.concatenate([group.lengths for group in groups])
+    return float(1 - np.mean([group.lengths[0] for group, _ in pruned]) / sampled.mean())

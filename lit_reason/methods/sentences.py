@@ -64,11 +64,8 @@ class Sentences:
 
     def paragraph_of(self, number: int) -> str:
         """A sentence alone might be one item of a list."""
-        return self.through_paragraph_of(number).rpartition("\n\n")[2]
-
-    def through_paragraph_of(self, number: int) -> str:
         start = self.spans[number][0]
-        return self.reply[:start] + self.reply[start:].partition("\n\n")[0]
+        return self.reply[:start].rpartition("\n\n")[2] + self.reply[start:].partition("\n\n")[0]
 
     def only(self, kept: Container[int]) -> str:
         text, run, place = "", "", 0

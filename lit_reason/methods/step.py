@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lit_reason.callbacks.budget import CALIBRATION_GROUP_SIZE, BudgetEnforcer
 from lit_reason.callbacks.pass_ratio import PassRatioEMA
 from lit_reason.data.datamodule import ProblemDataModule
@@ -68,15 +70,18 @@ class Step:
         """`sample` is called inside this block, and the policy's own passes outside it."""
         return self.lag.serving(self.llm.step, self._upcoming) if self.lag else self.llm.serving()
 
-    def sample(self, prompts: Sequence[Prompt], stored: bool = False) -> list[Group]:
+    def sample(self, prompts: Sequence[Prompt], stored: bool = False, start: np.ndarray | None = None) -> list[Group]:
         """The policy's graded rollouts under the budget. A prompt that leaves no room for the budget is skipped.
 
         `stored` is for a long first step that needs no log-probs. It takes up what an interrupted run has sampled.
+        `start` are tokens that are written for the policy at the start of each reply. Then there are no log-probs.
         """
         size, limit_for = self.settings.rollout.group_size, self.settings.budget.training_limit
         sample = self.lag.sample if self.lag else None
         if stored and self.settings.replay_folder and not self.llm.step:
             sample = functools.partial(self._replayed, self.settings.replay_folder)
+        if start is not None:
+            sample = functools.partial(_after, start, sample or self.collector.sampler.sample)
         drawn = self.collector.collect(prompts, size, limit_for, self.sampling, sample)
         groups = [group for group in drawn if group]
         if skipped := len(drawn) - len(groups):
@@ -122,3 +127,20 @@ class Step:
         own = [prompt for n in range(rounds) for prompt in self.llm.ranks.share(self.data.prompts(step, stream=n))]
         requests = self.collector.requests(own, self.settings.rollout.group_size, self.settings.budget.training_limit)
         return [request for request in requests if request.limit]
+
+
+def _after(
+    start: np.ndarray,
+    sample: Callable[..., list[list[Rollout]]],
+    requests: Sequence[Request],
+    sampling: Sampling,
+    progress: Callable[[int], None],
+) -> list[list[Rollout]]:
+    begun = [
+        replace(each, prompt_tokens=np.concatenate([each.prompt_tokens, start]), limit=max(each.limit - len(start), 1))
+        for each in requests
+    ]
+    return [
+        [Rollout.written(np.concatenate([start, rest.tokens]), rest.stopped) for rest in own]
+        for own in sample(begun, sampling, progress)
+    ]

@@ -72,11 +72,6 @@ def select(
     return Selection(choices, _count_results([sentences[number] for number in working], given))
 
 
-def calculated_in(sentences: Sequence[str], problem: Problem) -> int | None:
-    """The sentence in which the answer first appears, if it is the result of a calculation there."""
-    return next((number for number in arrivals(sentences, problem)[:1] if _calculations(sentences[number])), None)
-
-
 def _openings(stating: list[int], closing: int) -> list[list[int]]:
     """A reply may give its answer first, and then explain it. Where no sentence states the gold, the task must tell."""
     if stating:

@@ -1,12 +1,15 @@
 """Which sentences go, and what is then learned."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
 from lit_reason.grading.thinking import ThinkingMarks
-from lit_reason.methods.cuts import Cut, Thought, find_cuts
+from lit_reason.methods.cuts import Thought, find_cuts
 from lit_reason.methods.sentences import Sentences, ThinkingReply
+from lit_reason.methods.skipping import skip_if_needless
 from lit_reason.methods.waste import filler_words, select
 from lit_reason.records import Problem, Prompt, Rollout
 from lit_reason.sampling.builtin import BuiltinSampler
@@ -109,25 +112,24 @@ def test_a_reply_may_have_no_thinking(reply):
 
 
 @pytest.mark.parametrize(
-    ("gold", "solved", "right_from", "cut", "tried"),
+    ("gold", "right_from", "cut", "tried"),
     [
-        ("7", True, 0, Cut(2, is_easy=True), [0]),
-        ("7", False, 0, Cut(2, is_easy=False), [2]),  # a problem that is sometimes failed is not easy
-        ("7", True, 3, Cut(4, is_easy=False), [0, 2, 4]),  # the first 7 was a guess
-        ("7", True, 5, Cut(8, is_easy=False), [0, 2, 4]),
-        ("", True, 2, Cut(2, is_easy=False), [0, 4, 2, 1]),  # at a half, a quarter and an eighth
-        ("B", True, 5, Cut(8, is_easy=False), [0, 4]),  # naming an option is no arrival
-        (r"\frac{1}{7}", True, 0, Cut(1, is_easy=True), [0]),  # nor is a formula's last number
+        ("7", 0, 2, [2]),
+        ("7", 3, 4, [2, 4]),  # the first 7 was a guess
+        ("7", 5, 8, [2, 4]),
+        ("", 2, 2, [4, 2, 1]),  # at a half, a quarter and an eighth
+        ("B", 5, 8, [4]),  # naming an option is no arrival
+        (r"\frac{1}{7}", 0, 1, [4, 2, 1]),  # nor is a formula's last number
     ],
 )
-def test_thinking_ends_at_the_first_place_where_a_forced_answer_is_right(gold, solved, right_from, cut, tried):
+def test_thinking_ends_at_the_first_place_where_a_forced_answer_is_right(gold, right_from, cut, tried):
     thinking, seen = Sentences.of("A. Try 7. B. So 7. C. D. E. F.", MARKS), []
 
     def forced_right(begun):
         seen.extend(text.count(".") for _, text in begun)
         return [text.count(".") >= right_from for _, text in begun]
 
-    thought = Thought(Prompt((Problem("How many?", gold),), seed=0), thinking, solved)
+    thought = Thought(Prompt((Problem("How many?", gold),), seed=0), thinking)
     assert find_cuts({0: thought, 1: thought}, forced_right) == {0: cut, 1: cut}
     assert seen == tried
 
@@ -140,7 +142,7 @@ def config(tmp_path, monkeypatch):
 
 @pytest.fixture
 def learn_from(config, monkeypatch):
-    """What a run learns from the replies. `forced` gives the ending after a text."""
+    """What a run learns from the replies. `forced` gives the ending after a text, and `unthought` after none."""
     tokenizer, taught, real_learn = AutoTokenizer.from_pretrained("model"), [], Learner.learn
 
     def learn(self, groups, budget):
@@ -150,16 +152,18 @@ def learn_from(config, monkeypatch):
             run.heavier.append([(tokenizer.decode([token]), weight) for token, weight in weighted if weight != 1])
         return real_learn(self, groups, budget)
 
-    def run(task, replies, forced=lambda _: " 4."):
+    def run(task, replies, forced=lambda _: " 4.", unthought=("It is 9.",) * 2):
         def rollout(text, sampling):
             return Rollout.written(np.array([*tokenizer.encode(text), min(sampling.stop_ids)], np.int32), stopped=True)
 
+        def texts_for(request):
+            prompt = tokenizer.decode(request.prompt_tokens)
+            if len(request.seeds) == 3:
+                return [forced(prompt)] * 3
+            return unthought if "</think>" in prompt else replies
+
         def sample(self, requests, sampling, progress):
-            texts = [
-                replies if len(each.seeds) == 2 else [forced(tokenizer.decode(each.prompt_tokens))] * 3
-                for each in requests
-            ]
-            return [[rollout(text, sampling) for text in own] for own in texts]
+            return [[rollout(text, sampling) for text in texts_for(each)] for each in requests]
 
         question = "Add 2 and 3, and take 1 away."
         row = pair(question, "So 5 - 1 = 4.") if task == "agree" else {"question": question, "answer": "4"}
@@ -194,7 +198,7 @@ def test_the_shortest_right_form_is_learned_and_thrice_if_it_has_steps(learn_fro
 @pytest.mark.parametrize(
     ("needs", "thinking"),
     [
-        ("", "Let me see. The sum is 5. Nice. From 5 we get 4."),  # what it says shows no working
+        ("", "Let me see. The sum is 5. Nice. From 5 we get 4."),
         ("get 4", "Let me see. The sum is 5. Nice. From 5 we get 4."),
         ("So 4", "Let me see. The sum is 5. Nice. From 5 we get 4. Or 6? So 4."),
         ("Sure", "Let me see. The sum is 5. Nice. From 5 we get 4. Or 6? So 4. Sure."),
@@ -206,33 +210,48 @@ def test_thinking_stays_as_far_as_the_model_needs_it(learn_from, needs, thinking
     assert learned == [f"<think>{thinking}</think>$$\nx = 4\n$$"] * 2
 
 
-WORKED = "<think>\nSo 4. Sure.\n</think>\n\nFirst add.\n\n$$\n5 - 1 = 4\n$$\n\nThat makes 4."
+THOUGHT = "<think>\nSo 4. Sure.\n</think>\n\nFirst add.\n\nThat makes 4."
+WORKED = "Well.\n\n$$\n5 - 1 = 4\n$$\n\nThat makes 4."
 
 
 @pytest.mark.parametrize(
-    ("other", "needs", "learned"),
+    ("unthought", "learned", "forks"),
     [
-        (WORKED, "", "<think>\n</think>\n\nFirst add.\n\n$$\n5 - 1 = 4\n$$"),
-        (WORKED, "So 4", "<think>\nSo 4.\n</think>\n\nThat makes 4."),
-        ("It is 7.", "", "<think>\nSo 4.\n</think>\n\nThat makes 4."),
+        ([WORKED] * 2, "<think>\n</think>\n\n$$\n5 - 1 = 4\n$$", "<"),  # a token is a byte
+        (["It is 9."] * 2, "<think>\nSo 4.\n</think>\n\nThat makes 4.", "\n<"),
     ],
 )
-def test_only_an_easy_problem_is_worked_out_with_no_thinking(learn_from, other, needs, learned):
-    assert set(learn_from("number", [WORKED, other], lambda text: " 4." if needs in text else " 9.")) == {learned}
-
-
-@pytest.mark.parametrize(
-    ("needs", "reply", "forks"),
-    [("", WORKED, "<"), ("So 4", WORKED, "S\n<"), ("", "It is 4.", "")],  # a token is a byte
-)
-def test_the_tokens_that_start_and_end_thinking_weigh_more_at_first(learn_from, needs, reply, forks):
-    learn_from("number", [reply] * 2, lambda text: " 4." if needs in text else " 9.")
+def test_thinking_is_skipped_or_cut_and_its_end_weighs_more_at_first(learn_from, unthought, learned, forks):
+    assert learn_from("number", [THOUGHT] * 2, unthought=unthought) == [learned] * 2
     assert learn_from.heavier == [[(token, 16) for token in forks], []]
 
 
 @pytest.mark.parametrize(
-    ("task", "thinking", "said"),
-    [("number", "So 4.", "count: 4\nunit: jars"), ("agree", "", "So 5 - 1 = 4.\n\nIt is 4.")],
+    ("thinking", "skipping", "is_needless"),
+    [
+        ("R" * 200, "R" * 198 + "WW", True),
+        ("R" * 200, "R" * 197 + "WWW", False),
+        ("R" * 200, "R" * 197 + "CCC", False),
+        ("R" * 190 + "C" * 10, "W" * 10 + "R" * 190, False),  # the same accuracy, but on other problems
+        ("RW", "WW", False),
+    ],
 )
-def test_what_a_caller_may_read_stays_whole(learn_from, task, thinking, said):
-    assert learn_from(task, [f"<think>So 4. Sure.</think>{said}"] * 2) == [f"<think>{thinking}</think>{said}"] * 2
+def test_thinking_is_needless_if_skipping_loses_at_most_one_reply_in_a_hundred(thinking, skipping, is_needless):
+    def groups(grades):  # Right, Wrong, or Cut off with the right answer in sight
+        for each in grades:
+            rollouts = [SimpleNamespace(stopped=each != "C")]
+            yield SimpleNamespace(prompt=None, rollouts=rollouts, correct=np.array([[each != "W"]]))
+
+    reader = SimpleNamespace(text_of=lambda _: THOUGHT, encode=str, encoder=SimpleNamespace(marks=MARKS))
+    step = SimpleNamespace(sample=lambda *_, **__: groups(skipping))
+    assert bool(skip_if_needless([*groups(thinking)], step, reader)) == is_needless
+
+
+@pytest.mark.parametrize(
+    ("task", "said"), [("number", "count: 4\nunit: jars"), ("agree", "First add.\n\nSo 5 - 1 = 4.")]
+)
+@pytest.mark.parametrize("thinking", ["", "So 4."])
+def test_what_a_caller_may_read_stays_whole(learn_from, task, said, thinking):
+    unthought = ["So 5 - 1 = 9." if thinking else said] * 2
+    learned = learn_from(task, [f"<think>So 4. Sure.</think>{said}"] * 2, unthought=unthought)
+    assert learned == [f"<think>{thinking}</think>{said}"] * 2
