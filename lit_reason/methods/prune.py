@@ -37,7 +37,7 @@ Right = list[tuple[Group, Rollout]]  # the rollouts that are right and finished,
 
 @dataclass
 class Prune(Supervised):
-    """Learn the right rollouts, without the sentences that add nothing or that follow the answer.
+    """Learn the right rollouts, without the thinking and the sentences that the model does not need.
 
     Args:
         problems: How many to sample in a step, in place of --data.prompts_per_step.
@@ -159,6 +159,6 @@ def _token_weights(group: Group, form: Form, fork_weight: float, reader: ReplyRe
 
 
 def _pruned_share(groups: list[Group], pruned: list[tuple[Group, Form]]) -> float:
-    """Of the tokens of a mean rollout, as it was first sampled."""
-    sampled = np.concatenate([group.lengths for group in groups])
-    return float(1 - np.mean([group.lengths[0] for group, _ in pruned]) / sampled.mean())
+    """Of the tokens of a mean right rollout, as it was first sampled."""
+    sampled = [len(rollout.tokens) for _, rollout in _right_rollouts(groups)]
+    return float(1 - np.mean([group.lengths[0] for group, _ in pruned]) / np.mean(sampled))

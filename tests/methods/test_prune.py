@@ -210,7 +210,7 @@ def test_thinking_stays_as_far_as_the_model_needs_it(learn_from, needs, thinking
     assert learned == [f"<think>{thinking}</think>$$\nx = 4\n$$"] * 2
 
 
-THOUGHT = "<think>\nSo 4. Sure.\n</think>\n\nFirst add.\n\nThat makes 4."
+THOUGHT = "<think>\nSo 4. Let me check that once more, as I may have made a slip.\n</think>\n\nFirst add.\n\nThat makes 4."
 WORKED = "Well.\n\n$$\n5 - 1 = 4\n$$\n\nThat makes 4."
 
 
@@ -226,25 +226,59 @@ def test_thinking_is_skipped_or_cut_and_its_end_weighs_more_at_first(learn_from,
     assert learn_from.heavier == [[(token, 16) for token in forks], []]
 
 
+def skipping_after(thinking, skipping):
+    """Each letter is a reply, and each two a group. Gives the decision, and the start that was written."""
+    kinds = {
+        "R": ("<think>\nSo it is 4, as I thought.\n</think>\n4", True, True),
+        "W": ("<think>\nSo it is 9, as I thought.\n</think>\n9", False, True),
+        "C": ("<think>\nSo it is 4, as I thought. Or is it?", True, False),
+        "B": ("<think>\n```\n2 + 2\n```\nSo 4.\n</think>\n4", True, True),
+        "r": ("</think>4", True, True),
+        "w": ("</think>9", False, True),
+        "c": ("</think>4", True, False),
+        "t": ("</think>Hm.</think>4", True, True),
+        "l": ("</think>So it is 4, as I thought.", True, True),
+    }
+    starts = []
+
+    def groups(letters):
+        for two in zip(letters[::2], letters[1::2], strict=True):
+            texts, correct, stopped = zip(*map(kinds.get, two), strict=True)
+            yield SimpleNamespace(
+                prompt=None,
+                rollouts=[SimpleNamespace(text=text, stopped=each) for text, each in zip(texts, stopped, strict=True)],
+                correct=np.array(correct)[:, None],
+                lengths=np.array([*map(len, texts)]),
+            )
+
+    def sample(_, stored, start):
+        starts.append(start)
+        return [*groups(skipping)]
+
+    reader = SimpleNamespace(text_of=lambda each: each.text, encode=str, encoder=SimpleNamespace(marks=MARKS))
+    return bool(skip_if_needless([*groups(thinking)], SimpleNamespace(sample=sample), reader)), starts
+
+
 @pytest.mark.parametrize(
     ("thinking", "skipping", "is_needless"),
     [
-        ("R" * 200, "R" * 198 + "WW", True),
-        ("R" * 200, "R" * 197 + "WWW", False),
-        ("R" * 200, "R" * 197 + "CCC", False),
-        ("R" * 190 + "C" * 10, "W" * 10 + "R" * 190, False),  # the same accuracy, but on other problems
-        ("RW", "WW", False),
+        ("R" * 200, "r" * 196 + "rwrw", True),  # it loses one reply in a hundred
+        ("R" * 200, "r" * 194 + "rwrwrw", False),
+        ("R" * 200, "r" * 194 + "rcrcrc", False),  # cut off
+        ("R" * 200, "r" * 194 + "rtrtrt", False),  # it thinks all the same
+        ("R" * 200, "l" * 200, False),  # as long as before
+        ("RW" * 4 + "RC" * 4, "ww" * 2 + "rw" * 2 + "rr" * 4, False),  # it gains only where thinking was cut off
+        ("R" * 196 + "WWWW", "wwww" + "r" * 196, False),  # the same accuracy, but two problems are lost
+        ("RW", "ww", False),
     ],
 )
-def test_thinking_is_needless_if_skipping_loses_at_most_one_reply_in_a_hundred(thinking, skipping, is_needless):
-    def groups(grades):  # Right, Wrong, or Cut off with the right answer in sight
-        for each in grades:
-            rollouts = [SimpleNamespace(stopped=each != "C")]
-            yield SimpleNamespace(prompt=None, rollouts=rollouts, correct=np.array([[each != "W"]]))
+def test_thinking_is_needless_if_replies_without_it_are_short_and_as_often_right(thinking, skipping, is_needless):
+    assert skipping_after(thinking, skipping)[0] == is_needless
 
-    reader = SimpleNamespace(text_of=lambda _: THOUGHT, encode=str, encoder=SimpleNamespace(marks=MARKS))
-    step = SimpleNamespace(sample=lambda *_, **__: groups(skipping))
-    assert bool(skip_if_needless([*groups(thinking)], step, reader)) == is_needless
+
+@pytest.mark.parametrize(("thinking", "starts"), [("BRRR", ["<think>\n</think>\n"]), ("Rrrr", [])])
+def test_one_odd_reply_does_not_decide_how_thinking_is_skipped(thinking, starts):
+    assert skipping_after(thinking, "rrrr")[1] == starts
 
 
 @pytest.mark.parametrize(
@@ -253,5 +287,5 @@ def test_thinking_is_needless_if_skipping_loses_at_most_one_reply_in_a_hundred(t
 @pytest.mark.parametrize("thinking", ["", "So 4."])
 def test_what_a_caller_may_read_stays_whole(learn_from, task, said, thinking):
     unthought = ["So 5 - 1 = 9." if thinking else said] * 2
-    learned = learn_from(task, [f"<think>So 4. Sure.</think>{said}"] * 2, unthought=unthought)
+    learned = learn_from(task, [f"<think>So 4.{' Sure.' * 10}</think>{said}"] * 2, unthought=unthought)
     assert learned == [f"<think>{thinking}</think>{said}"] * 2

@@ -58,7 +58,7 @@ def _redirect_draws() -> None:
     redirected |= {id(_BEHIND[module.__name__]): _stand_in(module) for module in _KINDS}
     holders = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
     # Each of SciPy's distributions has taken the object already, also one that the user has frozen.
-    of_scipy = (each for each in gc.get_objects() if str(type(each).__module__).startswith("scipy.stats"))
+    of_scipy = (each for each in gc.get_objects() if "scipy.stats" in str(getattr(type(each), "__module__", "")))
     holders += [each for each in of_scipy if "_random_state" in getattr(each, "__dict__", ())]
     for holder in holders:
         names = object.__getattribute__(holder, "__dict__")  # `vars` would load a lazy module
