@@ -197,8 +197,9 @@ WORLDS = {
     f"that quarter again, on {SMALL}": (World(0.02, "quarter", -0.05, SMALL), 200),
     "a tenth loses 8, the rest gains 2": (World(0.02, "tenth", -0.08), 1000),
     "a word's fiftieth loses 20, the rest gains 1": (World(0.01, RARE_WORD, -0.2), 200),
-    "the hard fifth loses 10, the rest gains 2": (World(0.02, "hard", -0.1), 100),
-    "the hard fifth loses 12, the rest gains 1": (World(0.01, "hard", -0.12), 200),
+    # The redrawn problems add 3.4 points to the hard fifth, and take 0.8 from the rest.
+    "the hard fifth loses 6.6, the rest gains 1.2": (World(0.02, "hard", -0.1), 100),
+    "the hard fifth loses 8.5, the rest gains 0.2": (World(0.01, "hard", -0.12), 200),
 }
 
 
