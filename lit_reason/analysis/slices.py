@@ -37,6 +37,7 @@ _MOST_VALUES = 100  # of a column
 _MOST_NUMBERS = 20  # more distinct numbers are a measurement, and no categories
 _FEWEST_PER_VALUE = 3  # problems, on average
 _COLLAPSE = 0.9  # the share of its right answers that luck rarely takes from a slice
+_STEEP_FALL = 0.5  # in accuracy, which is as rare where most answers were right
 _FEWEST_COLLAPSED = 4  # problems
 _EXAMPLES = 3
 Members = Iterable[tuple[str, np.ndarray]]  # names, each with the indices of its problems
@@ -97,8 +98,11 @@ class Slice:
     def _has_collapsed(self) -> bool:
         """A handful of problems can never pass the correction, even if all of them are lost."""
         lost = -self.pairs.accuracy_change.sum()
-        is_most = lost >= _COLLAPSE * max(self.pairs.base.accuracy.sum(), _FEWEST_COLLAPSED)
-        return bool(is_most and self.accuracy_change.high < -self.margin)
+        if lost < _COLLAPSE * _FEWEST_COLLAPSED:
+            return False
+        if lost > max(_STEEP_FALL, self.margin) * len(self.members):
+            return bool(self.accuracy_change.high < 0)
+        return bool(lost >= _COLLAPSE * self.pairs.base.accuracy.sum() and self.accuracy_change.high < -self.margin)
 
     @property
     def growth_needed(self) -> float:

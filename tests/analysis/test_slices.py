@@ -163,6 +163,17 @@ def test_so_does_a_class_that_the_base_only_mostly_got_right(sides):
     assert result.verdict.reasons[0].startswith("Inconclusive: accuracy has likely fallen on gold = fraud: -75.0")
 
 
+@pytest.mark.parametrize("margin", [0.02, 0.1])
+@pytest.mark.parametrize(("lost", "outcome"), [(2, "shown"), (4, "inconclusive")])
+def test_so_does_losing_four_of_five_behind_a_gain(sides, margin, lost, outcome):
+    """As SmolLM3 did on sums of many numbers, when it was taught not to think."""
+    place = np.arange(100)
+    facts = [ProblemFacts(columns={"sum": "long" if n < 5 else "short"}) for n in place]
+    result = compare(*sides(place < 80, place >= lost, facts), margin=margin)
+    assert result.outcome == outcome
+    assert outcome == "shown" or "has likely fallen on sum = long: -80.0" in result.verdict.reasons[0]
+
+
 def test_a_class_is_sliced_however_many_classes_there_are(store, rows):
     rare = np.arange(400) % 34 == 0
     golds = ["fraud" if own else f"class {n % 150}" for n, own in enumerate(rare)]
