@@ -14,7 +14,6 @@ _TIMES_WITH_STEPS = 3
 class Form(NamedTuple):
     text: str
     times: int = 1  # that it is learned
-    forks: tuple[str, ...] = ()  # the starts of the text whose next token decides whether the thinking goes on
 
 
 def without_thinking(sentences: Sentences, problem: Problem, filler: set[str]) -> Iterator[Form]:
@@ -27,8 +26,7 @@ def with_thinking(reply: ThinkingReply, cut: int, problem: Problem, keeps_said: 
     """Where the thinking has stated the answer, the rest of the reply need only repeat it."""
     thinking = reply.thinking.first(cut)
     start = thinking.reply + reply.closing
-    forks = thinking.reply, start.removesuffix(reply.closing.lstrip())
     if statements(thinking.texts, problem) and not keeps_said:
         for closing in closings(reply.said.texts, problem):
-            yield Form(start + reply.said.paragraph_of(closing).strip(), forks=forks)
-    yield Form(start + reply.said.reply, forks=forks)
+            yield Form(start + reply.said.paragraph_of(closing).strip())
+    yield Form(start + reply.said.reply)

@@ -28,9 +28,9 @@ from lit_reason.step.replies import ReplyReader
 from lit_reason.tasks.agree import AgreeTask
 
 _FORCED_ANSWERS = 3  # all must be right, as one may be by luck
-# The token that ends the thinking stands among hundreds that the model would write anyway, so it weighs more.
-# The weight falls to 1 over the lessons, or the model would learn to stop more readily than they do.
-_FIRST_FORK_WEIGHT = 16
+# The token that skips the thinking stands among many that the model would write anyway, so at first it weighs more.
+# Where thinking is only cut, such a weight teaches the model to stop too soon.
+_FIRST_SKIP_WEIGHT = 16
 
 Right = list[tuple[Group, Rollout]]  # the rollouts that are right and finished, each with its group
 
@@ -70,8 +70,7 @@ class Prune(Supervised):
         lessons = [(group, form) for group, form in pruned for _ in range(form.times)]
         np.random.default_rng(derive_seed(step.data.seed, "prune", step.llm.step)).shuffle(lessons)
         kept = [group for group, _ in lessons]
-        falling = np.linspace(_FIRST_FORK_WEIGHT, 1, len(lessons))
-        weights = [[_token_weights(*lesson, at, reader)] for lesson, at in zip(lessons, falling, strict=True)]
+        weights = _skipping_weights(kept, reader.encode(skipped.opening)) if skipped else [np.ones(1)] * len(kept)
         metrics = {"train/pruned_share": _pruned_share(groups, pruned)} if pruned else {}
         return Experience(self.problems, groups, kept, samples_of(kept, weights), [np.ones(1)] * len(kept), metrics)
 
@@ -110,8 +109,9 @@ def _skipping_forms(right: Right, skipped: Skipped, step: Step, reader: ReplyRea
     def forms(group: Group, rollout: Rollout) -> Iterator[Form]:
         problem, text = group.prompt.problems[0], reader.text_of(rollout)
         shorter = without_thinking(Sentences.of(text, reader.encoder.marks), problem, filler)
-        for form in [Form(text)] if _is_logged(problem, step) else [*shorter, Form(text)]:
-            yield form._replace(forks=(skipped.opening,))
+        if not _is_logged(problem, step):
+            yield from shorter
+        yield Form(text)
 
     return list(itertools.starmap(forms, right))
 
@@ -151,11 +151,15 @@ def _first_right(
     return [found[index] for index in range(len(right))]
 
 
-def _token_weights(group: Group, form: Form, fork_weight: float, reader: ReplyReader) -> np.ndarray:
-    [rollout] = group.rollouts
-    weights = np.ones(len(rollout.tokens))
-    weights[[shared_prefix_length([rollout.tokens, reader.encode(start)]) for start in form.forks]] = fork_weight
-    return weights
+def _skipping_weights(lessons: list[Group], opening: np.ndarray) -> list[np.ndarray]:
+    """Each lesson's, in the shape [1, tokens]."""
+    found = []
+    for group, weight in zip(lessons, np.linspace(_FIRST_SKIP_WEIGHT, 1, len(lessons)), strict=True):
+        [rollout] = group.rollouts
+        weights = np.ones((1, len(rollout.tokens)))
+        weights[0, shared_prefix_length([rollout.tokens, opening])] = weight
+        found.append(weights)
+    return found
 
 
 def _pruned_share(groups: list[Group], pruned: list[tuple[Group, Form]]) -> float:

@@ -148,7 +148,7 @@ def learn_from(config, monkeypatch):
     def learn(self, groups, budget):
         for each in (each for group in groups for each in group if each.teaches):
             taught.append(tokenizer.decode(each.rollout.tokens[:-1]))
-            weighted = zip(each.rollout.tokens, each.advantage, strict=True)
+            weighted = np.broadcast(each.rollout.tokens, each.advantage)
             run.heavier.append([(tokenizer.decode([token]), weight) for token, weight in weighted if weight != 1])
         return real_learn(self, groups, budget)
 
@@ -215,15 +215,15 @@ WORKED = "Well.\n\n$$\n5 - 1 = 4\n$$\n\nThat makes 4."
 
 
 @pytest.mark.parametrize(
-    ("unthought", "learned", "forks"),
+    ("unthought", "learned", "heavier"),
     [
         ([WORKED] * 2, "<think>\n</think>\n\n$$\n5 - 1 = 4\n$$", "<"),  # a token is a byte
-        (["It is 9."] * 2, "<think>\nSo 4.\n</think>\n\nThat makes 4.", "\n<"),
+        (["It is 9."] * 2, "<think>\nSo 4.\n</think>\n\nThat makes 4.", ""),
     ],
 )
-def test_thinking_is_skipped_or_cut_and_its_end_weighs_more_at_first(learn_from, unthought, learned, forks):
+def test_thinking_is_skipped_or_cut_and_only_a_skip_weighs_more_at_first(learn_from, unthought, learned, heavier):
     assert learn_from("number", [THOUGHT] * 2, unthought=unthought) == [learned] * 2
-    assert learn_from.heavier == [[(token, 16) for token in forks], []]
+    assert learn_from.heavier == [[(token, 16) for token in heavier], []]
 
 
 def skipping_after(thinking, skipping):
