@@ -210,7 +210,7 @@ def test_thinking_stays_as_far_as_the_model_needs_it(learn_from, needs, thinking
     assert learned == [f"<think>{thinking}</think>$$\nx = 4\n$$"] * 2
 
 
-THOUGHT = "<think>\nSo 4. Let me check that again, as I may have made a slip.\n</think>\n\nFirst add.\n\nThat makes 4."
+THOUGHT = f"<think>\nSo 4.{' Let me check that again.' * 4}\n</think>\n\nFirst add.\n\nThat makes 4."
 WORKED = "Well.\n\n$$\n5 - 1 = 4\n$$\n\nThat makes 4."
 
 
