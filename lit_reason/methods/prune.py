@@ -67,9 +67,8 @@ class Prune(Supervised):
             right = _right_rollouts(skipped.groups if skipped else groups)
             forms = _skipping_forms(right, skipped, step, reader) if skipped else _forms(right, groups, step, reader)
         pruned = _first_right(right, forms, step, reader)
-        lessons = [(group, form) for group, form in pruned for _ in range(form.times)]
-        np.random.default_rng(derive_seed(step.data.seed, "prune", step.llm.step)).shuffle(lessons)
-        kept = [group for group, _ in lessons]
+        kept = [group for group, form in pruned for _ in range(form.times)]
+        np.random.default_rng(derive_seed(step.data.seed, "prune", step.llm.step)).shuffle(kept)
         weights = _skipping_weights(kept, reader.encode(skipped.opening)) if skipped else [np.ones(1)] * len(kept)
         metrics = {"train/pruned_share": _pruned_share(groups, pruned)} if pruned else {}
         return Experience(self.problems, groups, kept, samples_of(kept, weights), [np.ones(1)] * len(kept), metrics)
